@@ -1,0 +1,67 @@
+"""Listing, the memory that names take, and renewing them."""
+
+import os
+import subprocess
+import time
+
+import tools
+from bucket import BIN, serve
+from readers import epoch, keys_below, paced, shuffled, walk
+from results import Run
+
+LIMIT = 15.0
+
+
+def listing(run: Run) -> None:
+    shapes = {"flat": "data/img_{200000}.jpg", "hashed": "data/{#200000}.jpg", "nested": "data/{20}/{#50}/{200}.jpg"}
+    for shape, pattern in shapes.items():
+        with serve([f"{pattern}=110KB"]) as bucket:
+            # s3fs sends a request per file before it returns the first name, so it cannot be stopped early.
+            for tool in (tool for tool in run.mounts if tool != "s3fs" or shape == "nested"):
+                with run.mount(tool, bucket, []) as root, bucket.counting() as counted:
+                    done = walk(root, LIMIT)
+                run.record(f"Cold walk of 200,000 files, {shape} (files/s)", tool, done.files_per_second)
+                if tool == "feedfs":
+                    assert done.files == 200_000
+                    run.record(f"Cold walk, {shape}, list requests ÷ a serial listing's", tool, counted["lists"] / 200)
+
+
+def memory(run: Run) -> None:
+    """Resident bytes per file, less those of a mount that has listed nothing."""
+    for millions in (1, 10):
+        files = millions * 10**6
+        with serve([f"train/n{{{millions * 1000}}}/image_000{{1000}}.JPEG=100"], latency_ms=0) as bucket:
+            with tools.mount("feedfs", bucket, run.scratch, ["--ttl", "-1"]) as mount:
+                empty = mount.memory("VmRSS")
+                assert sum(len(names) for _, _, names in os.walk(mount.path)) == files
+                time.sleep(2)
+                work = f"Daemon bytes per file, {millions} million"
+                run.record(f"{work} listed", "feedfs", (mount.memory("VmRSS") - empty) / files)
+                if os.statvfs(run.scratch).f_favail < files or os.environ.get("SKIP10") and millions == 10:
+                    continue
+                subprocess.run([BIN / "feedfs", "warm", mount.path], check=True, capture_output=True)
+                # Reading some of them makes it a dataset, which has a cost per file too.
+                epoch(mount.path, shuffled(keys_below(mount.path, "train")[:: files // 1000], 1))
+                time.sleep(3 * millions)
+                run.record(f"{work} cached", "feedfs", (mount.memory("VmRSS") - empty) / files)
+
+
+def renewal(run: Run) -> None:
+    ttl = 3
+    with serve(["train/class{100}/img{200}.jpg=20KB"]) as bucket:
+        seconds = {}
+        for flag in (-1, ttl):
+            with run.mount("feedfs", bucket, ["--ttl", str(flag)]) as root:
+                keys = keys_below(root)
+                epoch(root, shuffled(keys, 0))
+                with bucket.counting() as counted:
+                    seconds[flag] = sum(paced(root, shuffled(keys, seed), 2000).seconds for seed in (1, 2, 3))
+        with run.mount("feedfs", bucket, []) as root, bucket.counting() as once:
+            keys_below(root)
+    work = "Warm epochs of over three TTLs"
+    run.record(f"{work}, time ÷ that of --ttl -1", "feedfs", seconds[ttl] / seconds[-1])
+    run.record(f"{work}, listings per TTL", "feedfs", counted["lists"] / once["lists"] / (seconds[ttl] / ttl))
+    run.record(f"{work}, single checks per read", "feedfs", counted["heads"] / (3 * len(keys)))
+
+
+SCENARIOS = [listing, memory, renewal]

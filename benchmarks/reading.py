@@ -1,0 +1,107 @@
+"""Reading through a read-only mount with `--ttl -1`: warm from RAM, warm from the cache disk, and cold."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import median
+
+from bucket import Bucket, serve
+from readers import Epoch, Read, drop_page_cache, epoch, keys_below, ranges, shuffled, streamed, tensors, unbuffered, whole
+from results import LOCAL, Run
+
+# A peer that takes longer than this over a warm epoch is judged by its rate so far.
+LIMIT = 3.0
+
+
+def fill(bucket: Bucket, root: Path, keys: Sequence[str], read: Read = whole, workers: int = 8) -> None:
+    """Two passes, since some tools finish caching a file only after it is closed."""
+    with bucket.instant():
+        keys_below(root)
+        for seed in (100, 101):
+            epoch(root, shuffled(keys, seed), read, workers)
+
+
+def typical(
+    root: Path, keys: Sequence[str], read: Read, workers: int, before: Callable[[], None] = lambda: None
+) -> Epoch:
+    """The median of five epochs."""
+    epochs = []
+    for seed in range(5):
+        before()
+        epochs.append(epoch(root, shuffled(keys, seed), read, workers, LIMIT))
+    middle = median(each.mb_per_second for each in epochs)
+    return next(each for each in epochs if each.mb_per_second == middle)
+
+
+def small(run: Run) -> None:
+    with serve(["train/class{20}/img{500}.jpg=110KB"], run.local) as bucket:
+        keys = keys_below(run.local)
+        for tool in [LOCAL, *run.mounts]:
+            with run.mount(tool, bucket, keep_cache=True) as root:
+                fill(bucket, root, keys)
+                run.record("110 KB from RAM (files/s)", tool, typical(root, keys * 4, whole, 8).files_per_second)
+                done = typical(root, keys * 4, unbuffered, 8)
+                run.record("110 KB from RAM, unbuffered (files/s)", tool, done.files_per_second)
+                done = typical(root, keys, whole, 8, drop_page_cache)
+                run.record("110 KB from the cache disk (files/s)", tool, done.files_per_second)
+            drop_page_cache()
+            with run.mount(tool, bucket) as root, bucket.counting() as counted:
+                done = epoch(root, shuffled(keys, 9), limit=2 * LIMIT)
+            run.record("110 KB after a remount (files/s)", tool, done.files_per_second)
+            if tool != LOCAL:
+                run.record("110 KB after a remount, bytes fetched ÷ read", tool, counted["bytes"] / done.size)
+
+
+def medium(run: Run) -> None:
+    with serve(["images/{#1200}.jpg=512KiB..3MiB"], run.local) as bucket:
+        keys = keys_below(run.local)
+        for tool in [LOCAL, *run.mounts]:
+            with run.mount(tool, bucket) as root:
+                fill(bucket, root, keys)
+                run.record("0.5-3 MiB from RAM (MB/s)", tool, typical(root, keys * 3, whole, 8).mb_per_second)
+
+
+def large(run: Run) -> None:
+    with serve(["volumes/case{24}.npz=140MB"], run.local) as bucket:
+        keys = keys_below(run.local)
+        for tool in [LOCAL, *run.mounts]:
+            with run.mount(tool, bucket) as root:
+                drop_page_cache()
+                run.record("140 MB cold (MB/s)", tool, epoch(root, shuffled(keys, 0), streamed, 4).mb_per_second)
+                fill(bucket, root, keys, streamed, 4)
+                run.record("140 MB from RAM (MB/s)", tool, typical(root, keys * 2, streamed, 4).mb_per_second)
+                done = typical(root, keys, streamed, 4, drop_page_cache)
+                run.record("140 MB from the cache disk (MB/s)", tool, done.mb_per_second)
+
+
+def huge(run: Run) -> None:
+    works = [
+        ("2 GB cold, in order", streamed),
+        ("2 GB cold, mmap out of order", tensors),
+        ("2 GB cold, 400 ranges of 1 MiB", ranges(400, 1 << 20)),
+        ("2 GB cold, 1% in ranges of 100 KB", ranges(200, 100_000)),
+    ]
+    with serve(["model.bin=2GB"], run.local) as bucket:
+        for work, read in works:
+            for tool in [LOCAL, *run.mounts]:
+                # rclone's parallel streams take more memory under mmap than many machines have.
+                if tool == "rclone" and read is tensors:
+                    continue
+                with run.mount(tool, bucket) as root, bucket.counting() as counted:
+                    drop_page_cache()
+                    done = epoch(root, ["model.bin"], read, 1)
+                run.record(f"{work} (MB/s)", tool, done.mb_per_second)
+                if "1%" in work and tool != LOCAL:
+                    run.record(f"{work}, % of the file fetched", tool, counted["bytes"] / 2e7)
+
+
+def mixed(run: Run) -> None:
+    with serve(["train/{4000}.jpg=110KB", "weights/model.bin=1GB"], run.local) as bucket:
+        for tool in [LOCAL, *run.mounts]:
+            with run.mount(tool, bucket) as root:
+                fill(bucket, root, keys_below(run.local, "train"))
+                fill(bucket, root, ["weights/model.bin"], streamed, 1)
+                done = typical(root, ["weights/model.bin"], tensors, 1)
+                run.record("Small files, then a warm mmap of 1 GB (MB/s)", tool, done.mb_per_second)
+
+
+SCENARIOS = [small, medium, large, huge, mixed]

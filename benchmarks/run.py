@@ -1,0 +1,45 @@
+"""Runs feedfs, local disk and the peers that are on PATH against the simulated bucket, and prints a table."""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import names
+import reading
+import tools
+import training
+from results import Run
+
+SCENARIOS = {scenario.__name__: scenario for module in (reading, training, names) for scenario in module.SCENARIOS}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"of {', '.join(SCENARIOS)} (default: all)")
+    parser.add_argument("--peers", default=",".join(dict.fromkeys(tools.MOUNTS + tools.COPIERS)), help="a comma list")
+    parser.add_argument("--scratch", help="a folder on the disk to measure (default: the temporary folder)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.scenarios) - set(SCENARIOS):
+        parser.error(f"no such scenario: {', '.join(unknown)}")
+    if os.geteuid() != 0:
+        parser.error("run it as root, to drop the page cache")
+
+    peers = []
+    for peer in filter(None, arguments.peers.split(",")):
+        if shutil.which(peer):
+            peers.append(peer)
+        print(f"{peer}: {tools.version(peer) if peer in peers else 'NOT FOUND, left out'}", file=sys.stderr)
+    with tempfile.TemporaryDirectory(prefix="feedfs-benchmark-", dir=arguments.scratch) as scratch:
+        run = Run(Path(scratch), peers)
+        for name in arguments.scenarios or SCENARIOS:
+            SCENARIOS[name](run)
+            run.clear()
+    run.record("Peak daemon memory, MB", "feedfs", run.peak_memory / 1e6)
+    print(run.table())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""feedfs and its peers, each with the settings that suit it best. Peers are found on PATH."""
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bucket import BIN, Bucket
+
+MOUNTS = ["mount-s3", "gcsfuse", "rclone", "s3fs"]
+COPIERS = ["s5cmd", "rclone"]
+FOREVER = ("--read-only", "--ttl", "-1")
+
+
+def environment(bucket: Bucket, home: Path) -> dict[str, str]:
+    """No credentials of the user's, and no look-up of a cloud's metadata address."""
+    return {
+        "PATH": os.environ["PATH"],
+        "HOME": str(home),
+        "AWS_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "GCE_METADATA_HOST": bucket.endpoint.removeprefix("http://"),
+        "RCLONE_S3_PROVIDER": "Other",
+        "RCLONE_S3_ENDPOINT": bucket.endpoint,
+        "RCLONE_S3_LIST_VERSION": "2",
+        "RCLONE_S3_NO_CHECK_BUCKET": "true",
+    }
+
+
+def mount_command(tool: str, url: str, at: Path, cache: Path, cache_mib: int | None) -> list[str]:
+    def limit(flag: str, unit: str = "") -> str:
+        return f"{flag}={cache_mib}{unit}" if cache_mib else ""
+
+    flags = {
+        "feedfs": f"mount s3://sim --foreground --no-sign-request --endpoint-url {url} {limit('--cache-size', 'MiB')}"
+        " --cache-dir CACHE AT",
+        "mount-s3": f"sim AT --foreground --no-sign-request --read-only --force-path-style --endpoint-url {url}"
+        f" --metadata-ttl indefinite --cache CACHE {limit('--max-cache-size')}",
+        "gcsfuse": "--foreground --disable-autoconfig --machine-type none --anonymous-access --enable-hns=false"
+        f" --custom-endpoint {url}/storage/v1/ --implicit-dirs -o ro --file-cache-max-size-mb={cache_mib or -1}"
+        " --file-cache-cache-file-for-range-read --file-cache-enable-parallel-downloads --metadata-cache-ttl-secs=-1"
+        " --stat-cache-max-size-mb=-1 --type-cache-max-size-mb=-1 --kernel-list-cache-ttl-secs=-1"
+        " --log-severity error --cache-dir CACHE sim AT",
+        "rclone": "mount :s3:sim AT --read-only --vfs-cache-mode full --dir-cache-time 1000h --attr-timeout 1000h"
+        " --vfs-cache-max-age 1000h --use-server-modtime --vfs-fast-fingerprint --vfs-read-chunk-streams 16"
+        f" --vfs-read-chunk-size 4M --cache-dir CACHE {limit('--vfs-cache-max-size', 'M')}",
+        "s3fs": f"sim AT -f -o ro,url={url},use_path_request_style,public_bucket=1,listobjectsv2,kernel_cache"
+        ",max_stat_cache_size=1000000,stat_cache_expire=100000,multireq_max=64,parallel_count=16 -o use_cache=CACHE",
+    }[tool]
+    program = str(BIN / "feedfs") if tool == "feedfs" else tool
+    return [program, *(word.replace("CACHE", str(cache)) if word != "AT" else str(at) for word in flags.split())]
+
+
+def copy_command(tool: str, url: str, to: Path) -> list[str]:
+    if tool == "s5cmd":
+        return ["s5cmd", "--no-sign-request", "--endpoint-url", url, "--log", "error", "cp", "s3://sim/*", f"{to}/"]
+    flags = "--transfers 256 --checkers 256 --fast-list --inplace --use-server-modtime --no-check-dest"
+    return ["rclone", "copy", ":s3:sim", str(to), *flags.split(), "--s3-no-head-object", "--ignore-checksum", "-q"]
+
+
+def version(tool: str) -> str:
+    output = subprocess.run([tool, "version" if tool == "s5cmd" else "--version"], capture_output=True, text=True)
+    return next(line for line in output.stdout.splitlines() if not line.startswith("{"))
+
+
+@dataclass
+class Mount:
+    path: Path
+    pid: int
+
+    def memory(self, field: str = "VmHWM") -> int:
+        """The daemon's peak resident bytes, or another field of its status."""
+        status = dict(line.split(":", 1) for line in Path(f"/proc/{self.pid}/status").read_text().splitlines())
+        return int(status[field].split()[0]) * 1024
+
+
+@contextmanager
+def mount(
+    tool: str,
+    bucket: Bucket,
+    scratch: Path,
+    flags: Sequence[str] = FOREVER,
+    cache_mib: int | None = None,
+    keep_cache: bool = False,
+) -> Iterator[Mount]:
+    """`flags` are for feedfs. The peers are always read-only and never check a name twice."""
+    at, cache, log = scratch / f"{tool}.mount", scratch / f"{tool}.cache", scratch / f"{tool}.log"
+    at.mkdir(exist_ok=True)
+    cache.mkdir(exist_ok=True)
+    command = mount_command(tool, bucket.endpoint, at, cache, cache_mib) + list(flags if tool == "feedfs" else [])
+    with log.open("w") as output:
+        daemon = subprocess.Popen(command, env=environment(bucket, scratch), stdout=output, stderr=output)
+    try:
+        while not at.is_mount():
+            if daemon.poll() is not None:
+                raise RuntimeError(f"{tool} did not mount: {log.read_text()}")
+            time.sleep(0.02)
+        yield Mount(at, daemon.pid)
+    finally:
+        subprocess.run(["fusermount3", "-uzq", str(at)])
+        try:
+            daemon.wait(10)
+        except subprocess.TimeoutExpired:
+            daemon.kill()
+            daemon.wait()
+        if not keep_cache:
+            shutil.rmtree(cache)
+        os.sync()

@@ -1,0 +1,198 @@
+//! One open cache entry.
+//!
+//! An entry's content is fixed by its name, so any number of mounts may write to it at once: they write the same bytes.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::journal::private_file;
+use super::table::{BLOCK, Record};
+use super::volume::{Volume, sums_path, unlink};
+use super::{Id, Presence, Room};
+use crate::{SMALL_FILE, Time};
+
+const EXTENT_RECORD: usize = 20;
+
+/// Bytes that some mount wrote, and that this one has yet to check.
+#[derive(Clone, Debug)]
+pub struct Extent {
+    pub range: Range<u64>,
+    checksum: u64,
+}
+
+pub struct Blob {
+    volume: Arc<Volume>,
+    /// As it was when the entry was opened.
+    record: Record,
+    file: File,
+    size: u64,
+    fully_reserved: AtomicBool,
+}
+
+/// The blocks that `bytes` of a file take. A large file also pays for its checksums.
+fn charge(size: u64, bytes: u64) -> u32 {
+    let sums = if size > SMALL_FILE { bytes / 200 + BLOCK } else { 0 };
+    (bytes + sums).div_ceil(BLOCK).try_into().unwrap_or(u32::MAX)
+}
+
+pub fn full_charge(size: u64) -> u64 {
+    u64::from(charge(size, size)) * BLOCK
+}
+
+impl Blob {
+    fn new(volume: &Arc<Volume>, record: Record, file: File, size: u64) -> Self {
+        let fully_reserved = AtomicBool::new(record.blocks >= charge(size, size));
+        Self { volume: volume.clone(), record, file, size, fully_reserved }
+    }
+
+    pub(super) fn open(volume: &Arc<Volume>, id: Id, size: u64) -> Option<Self> {
+        let record = volume.record(id)?;
+        let file = match private_file().open(volume.path(&record)) {
+            Ok(file) => file,
+            Err(error) => {
+                if error.kind() == io::ErrorKind::NotFound {
+                    volume.discard(&record);
+                }
+                return None;
+            }
+        };
+        file.try_lock_shared().ok()?;
+        // Read directly by the kernel, a file of another length would look like the object.
+        let length = file.metadata().ok()?.len();
+        if length > size || (length < size && record.presence >= Presence::Complete) {
+            tracing::warn!("the cache file {} has the wrong length; fetching it again", volume.path(&record).display());
+            volume.discard(&record);
+            return None;
+        }
+        volume.touch(id);
+        Some(Self::new(volume, record, file, size))
+    }
+
+    pub(super) fn create(volume: &Arc<Volume>, id: Id, size: u64, bytes: u64, room: Room) -> Option<Self> {
+        let (salt, blocks) = (fastrand::u32(..), charge(size, bytes));
+        let record = Record { id, salt, blocks, used: Time::now(), checksum: 0, presence: Presence::Partial };
+        if !volume.could_make_room(record.bytes(), room) {
+            return None;
+        }
+        // The file comes before its record, so that no mount finds a record without a file.
+        let path = volume.path(&record);
+        let create = || private_file().create_new(true).open(&path);
+        let created = create().or_else(|_| volume.prepare(&path).and_then(|()| create())).and_then(|file| {
+            file.lock_shared()?;
+            if size > SMALL_FILE {
+                file.set_len(size)?;
+            }
+            Ok(volume.add(record, room)?.then_some(file))
+        });
+        match created {
+            Ok(Some(file)) => return Some(Self::new(volume, record, file, size)),
+            Ok(None) => {}
+            Err(error) => tracing::debug!("cannot create {}: {error}", path.display()),
+        }
+        unlink(&path);
+        Self::open(volume, id, size).filter(|theirs| theirs.reserve(bytes, room))
+    }
+
+    pub fn is_verified(&self) -> bool {
+        self.record.presence == Presence::Verified
+    }
+
+    /// Reserves space for `bytes` more, up to the whole file.
+    pub fn reserve(&self, bytes: u64, room: Room) -> bool {
+        if self.fully_reserved.load(Relaxed) {
+            return true;
+        }
+        let (more, most) = (charge(self.size, bytes), charge(self.size, self.size));
+        let grow = |record: &mut Record| record.blocks = most.min(record.blocks.saturating_add(more));
+        let Ok(Some(record)) = self.volume.update(&self.record, room, grow) else { return false };
+        self.fully_reserved.fetch_or(record.blocks == most, Relaxed);
+        true
+    }
+
+    /// What the file is said to hold. Extents may overlap.
+    pub fn extents(&self) -> Vec<Extent> {
+        if self.size <= SMALL_FILE {
+            let whole = Extent { range: 0..self.size, checksum: self.record.checksum };
+            return (self.record.presence >= Presence::Complete).then_some(whole).into_iter().collect();
+        }
+        let sums = std::fs::read(sums_path(&self.volume.path(&self.record))).unwrap_or_default();
+        let parse = |mut fields: &[u8]| {
+            let (start, length, checksum) = (fields.get_u64_le(), u64::from(fields.get_u32_le()), fields.get_u64_le());
+            let end =
+                start.checked_add(length).filter(|end| *end <= self.size && (1..=SMALL_FILE).contains(&length))?;
+            Some(Extent { range: start..end, checksum })
+        };
+        sums.chunks_exact(EXTENT_RECORD).filter_map(parse).collect()
+    }
+
+    /// Covers the entry's name and the offset too, so that the right bytes in the wrong place do not pass.
+    fn checksum(&self, offset: u64, bytes: &[u8]) -> u64 {
+        crc_fast::crc64_nvme(bytes) ^ self.record.id.version ^ offset
+    }
+
+    /// Writes into reserved space. A small file is written whole, and a large one at most `SMALL_FILE` at a time.
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(bytes, offset)?;
+        let checksum = self.checksum(offset, bytes);
+        if self.size <= SMALL_FILE {
+            let seal = |record: &mut Record| (record.checksum, record.presence) = (checksum, Presence::Verified);
+            return self.volume.update(&self.record, Room::ANY, seal).map(drop);
+        }
+        let mut fields = Vec::with_capacity(EXTENT_RECORD);
+        fields.put_u64_le(offset);
+        fields.put_u32_le(bytes.len() as u32);
+        fields.put_u64_le(checksum);
+        let mut sums = private_file().append(true).create(true).open(sums_path(&self.volume.path(&self.record)))?;
+        // After a record that was cut short, every later one would be misread.
+        let length = sums.metadata()?.len();
+        if length % EXTENT_RECORD as u64 != 0 {
+            sums.set_len(length - length % EXTENT_RECORD as u64)?;
+        }
+        sums.write_all(&fields)
+    }
+
+    /// Reads bytes that this mount has written or checked.
+    pub fn read(&self, range: &Range<u64>) -> io::Result<Bytes> {
+        let length = (range.end - range.start) as usize;
+        let mut bytes = Vec::with_capacity(length);
+        while bytes.len() < length {
+            let offset = range.start + bytes.len() as u64;
+            if rustix::io::pread(&self.file, rustix::buffer::spare_capacity(&mut bytes), offset)? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        bytes.truncate(length);
+        Ok(bytes.into())
+    }
+
+    pub fn read_and_check(&self, extent: &Extent) -> io::Result<Bytes> {
+        let bytes = self.read(&extent.range)?;
+        let intact = self.checksum(extent.range.start, &bytes) == extent.checksum;
+        if intact { Ok(bytes) } else { Err(io::Error::other("its checksum does not match")) }
+    }
+
+    /// This mount has now written or checked every byte.
+    pub fn mark_verified(&self) {
+        if !self.volume.verified(&self.record) {
+            let _ = self.volume.update(&self.record, Room::ANY, |record| record.presence = Presence::Verified);
+        }
+    }
+
+    /// Some of it could not be read, so it must not be handed to the kernel.
+    pub fn mark_damaged(&self) {
+        let _ = self.volume.update(&self.record, Room::ANY, |record| record.presence = Presence::Partial);
+    }
+}
+
+impl AsFd for Blob {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

@@ -1,0 +1,139 @@
+//! Bytes on local disk: one plain file per object version, sparse while partial.
+//!
+//! Nothing here is synced. Every byte has a checksum that is checked before the first use in each mount, so whatever a
+//! crash, a power cut or another program leaves behind costs a download and never a wrong byte. For the same reason no
+//! failure of the cache is an error for a reader. `docs/cache.md` describes the format.
+
+mod blob;
+mod journal;
+mod limit;
+mod table;
+mod volume;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use feedfs_store::Meta;
+
+pub use blob::{Blob, Extent};
+
+use self::volume::Volume;
+use crate::{CacheSize, Time};
+
+/// Names one version of one key, as fetched by one identity from one bucket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Id {
+    /// The same for every version of the key, so that a new version finds the old ones.
+    key: u64,
+    version: u64,
+}
+
+/// What may be evicted to make room: entries last used before this time.
+#[derive(Clone, Copy, Debug)]
+pub struct Room(pub Time);
+
+impl Room {
+    pub const ANY: Self = Self(Time(u64::MAX));
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Presence {
+    Absent,
+    Partial,
+    Complete,
+    /// Complete, and written or checked by this mount.
+    Verified,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Eviction {
+    Done,
+    Absent,
+    /// Some mount has it open.
+    Busy,
+}
+
+pub struct Cache {
+    scope: [u8; 32],
+    volumes: Vec<Arc<Volume>>,
+}
+
+impl Cache {
+    /// `scope` names the identity, endpoint and bucket. With no folders or a size of 0, nothing is ever cached.
+    pub fn open(scope: &str, folders: &[PathBuf], size: CacheSize) -> io::Result<Self> {
+        let folders = if size == CacheSize::Bytes(0) { &[] } else { folders };
+        let share = match size {
+            CacheSize::Bytes(bytes) => CacheSize::Bytes(bytes / folders.len().max(1) as u64),
+            CacheSize::Auto => CacheSize::Auto,
+        };
+        let open = |folder: &PathBuf| {
+            Volume::open(folder, share).map_err(|error| {
+                let advice = "pass another --cache-dir, or --cache-size 0";
+                io::Error::new(
+                    error.kind(),
+                    format!("cannot use the cache folder {}: {error}; {advice}", folder.display()),
+                )
+            })
+        };
+        Ok(Self {
+            scope: blake3::hash(scope.as_bytes()).into(),
+            volumes: folders.iter().map(open).collect::<io::Result<_>>()?,
+        })
+    }
+
+    pub fn id(&self, key: &str, meta: &Meta) -> Id {
+        let word = |hash: blake3::Hash| u64::from_le_bytes(std::array::from_fn(|at| hash.as_bytes()[at]));
+        let key = blake3::keyed_hash(&self.scope, key.as_bytes());
+        let version = [&meta.size.to_le_bytes(), meta.version.0.as_bytes()].concat();
+        Id { key: word(key), version: word(blake3::keyed_hash(key.as_bytes(), &version)) }
+    }
+
+    /// Adding or removing a folder moves only that folder's share of the entries.
+    fn volume(&self, id: Id) -> Option<&Arc<Volume>> {
+        self.volumes.iter().max_by_key(|volume| (id.key ^ volume.tag).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+    }
+
+    pub fn capacity(&self) -> u64 {
+        self.volumes.iter().map(|volume| volume.capacity()).sum()
+    }
+
+    pub fn can_hold(&self, id: Id, size: u64) -> bool {
+        self.volume(id).is_some_and(|volume| blob::full_charge(size) < volume.capacity())
+    }
+
+    pub fn presence(&self, id: Id) -> Presence {
+        self.volume(id).map_or(Presence::Absent, |volume| volume.presence(id))
+    }
+
+    pub fn touch(&self, id: Id) {
+        self.volume(id).inspect(|volume| volume.touch(id));
+    }
+
+    /// Opens an entry, which keeps every mount from evicting it.
+    pub fn find(&self, id: Id, size: u64) -> Option<Blob> {
+        Blob::open(self.volume(id)?, id, size)
+    }
+
+    /// Opens or creates an entry, with space reserved for `bytes` more of it.
+    pub fn reserve(&self, id: Id, size: u64, bytes: u64, room: Room) -> Option<Blob> {
+        match self.find(id, size) {
+            Some(blob) => blob.reserve(bytes, room).then_some(blob),
+            None => Blob::create(self.volume(id)?, id, size, bytes, room),
+        }
+    }
+
+    pub fn evict(&self, id: Id) -> Eviction {
+        self.volume(id).map_or(Eviction::Absent, |volume| volume.evict(id))
+    }
+
+    /// The object is gone, so its bytes go too, as soon as they are closed.
+    pub fn condemn(&self, id: Id) {
+        self.volume(id).inspect(|volume| volume.condemn(id));
+    }
+
+    /// To be called about once a second, and at the end.
+    pub fn maintain(&self) {
+        self.volumes.iter().for_each(|volume| volume.maintain());
+    }
+}

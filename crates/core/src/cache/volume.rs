@@ -1,0 +1,238 @@
+//! One cache folder: its space, shared with other mounts, and the eviction that keeps it within its limit.
+//!
+//! An open entry holds a shared `flock` on its file, and eviction needs the exclusive one. So open files are never
+//! evicted, and stay counted. Files are only ever unlinked, never cut or reused, because the kernel may map them.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use super::journal::{Journal, private_folder};
+use super::limit::Limit;
+use super::table::Record;
+use super::{Eviction, Id, Presence, Room};
+use crate::{CacheSize, Time};
+
+const FORMAT: u32 = 1;
+const FAN_OUT: u64 = 64;
+/// Other mounts and later ones learn of an entry's use to within this many microseconds.
+const USE_GRAIN: u64 = 60_000_000;
+
+pub struct Volume {
+    pub tag: u64,
+    root: PathBuf,
+    journal: Mutex<Journal>,
+    limit: Limit,
+    capacity: AtomicU64,
+    touched: Mutex<Vec<Id>>,
+    condemned: Mutex<Vec<Id>>,
+}
+
+/// Evicted files. Closing them is what frees their blocks, which is slow, so it waits until the locks are released.
+type Graves = Vec<OwnedFd>;
+
+impl Volume {
+    pub fn open(folder: &Path, size: CacheSize) -> io::Result<Arc<Self>> {
+        let root = folder.join(format!("feedfs-v{FORMAT}-user{}", rustix::process::geteuid().as_raw()));
+        let journal = Mutex::new(Journal::open(&root)?);
+        let root = root.canonicalize()?;
+        let volume = Arc::new(Self {
+            tag: crc_fast::crc64_nvme(root.as_os_str().as_encoded_bytes()),
+            limit: Limit::new(&root, size)?,
+            root,
+            journal,
+            capacity: AtomicU64::new(0),
+            touched: Mutex::default(),
+            condemned: Mutex::default(),
+        });
+        volume.try_maintain()?;
+        let sweeper = volume.clone();
+        std::thread::Builder::new().name("sweep".into()).spawn(move || sweeper.sweep())?;
+        Ok(volume)
+    }
+
+    pub fn capacity(&self) -> u64 {
+        self.capacity.load(Relaxed)
+    }
+
+    pub fn path(&self, record: &Record) -> PathBuf {
+        let Record { id: Id { key, version }, salt, .. } = record;
+        self.root.join(format!("{:02x}/{key:016x}{version:016x}{salt:08x}", key % FAN_OUT))
+    }
+
+    /// Makes the folder that `path` belongs in.
+    pub fn prepare(&self, path: &Path) -> io::Result<()> {
+        private_folder(&self.root)?;
+        private_folder(path.parent().unwrap_or(&self.root))
+    }
+
+    pub fn presence(&self, id: Id) -> Presence {
+        self.journal.lock().table.get(id).map_or(Presence::Absent, |record| record.presence)
+    }
+
+    /// The entry's record, which for an unfinished one includes what other mounts have done since.
+    pub fn record(&self, id: Id) -> Option<Record> {
+        let mut journal = self.journal.lock();
+        let known = journal.table.get(id).filter(|record| record.presence >= Presence::Complete);
+        known.or_else(|| journal.locked(|journal| Ok(journal.table.get(id))).ok()?)
+    }
+
+    pub fn touch(&self, id: Id) {
+        let now = Time::now();
+        let before = self.journal.lock().table.set_used(id, now);
+        if before.is_some_and(|before| before.0 / USE_GRAIN != now.0 / USE_GRAIN) {
+            self.touched.lock().push(id);
+        }
+    }
+
+    /// Whether `bytes` are free, or can be freed. A hint that saves creating a file in vain.
+    pub fn could_make_room(&self, bytes: u64, room: Room) -> bool {
+        let mut graves = Graves::new();
+        let mut journal = self.journal.lock();
+        journal.table.bytes() + bytes <= self.capacity()
+            || journal.locked(|journal| Ok(self.make_room(journal, bytes, room, &mut graves))).unwrap_or(false)
+    }
+
+    /// Adds an entry. It fails when there is no room, or when another mount added it first.
+    pub fn add(&self, record: Record, room: Room) -> io::Result<bool> {
+        let mut graves = Graves::new();
+        self.journal.lock().locked(|journal| {
+            for old in journal.table.other_versions(record.id) {
+                self.remove(journal, old, &mut graves);
+            }
+            let fits =
+                journal.table.get(record.id).is_none() && self.make_room(journal, record.bytes(), room, &mut graves);
+            if fits {
+                journal.append(&[record])?;
+            }
+            Ok(fits)
+        })
+    }
+
+    /// Changes an entry, if it is still the same file and there is room for what it grows by.
+    pub fn update(&self, file: &Record, room: Room, change: impl FnOnce(&mut Record)) -> io::Result<Option<Record>> {
+        let mut graves = Graves::new();
+        self.journal.lock().locked(|journal| {
+            let Some(old) = journal.table.get(file.id).filter(|old| old.salt == file.salt) else { return Ok(None) };
+            let mut new = old;
+            change(&mut new);
+            if new.blocks > old.blocks && !self.make_room(journal, new.bytes() - old.bytes(), room, &mut graves) {
+                return Ok(None);
+            }
+            if new != old {
+                journal.append(&[new])?;
+            }
+            Ok(Some(new))
+        })
+    }
+
+    /// Notes that this mount has checked a complete entry. Others must check it for themselves.
+    pub fn verified(&self, file: &Record) -> bool {
+        let table = &mut self.journal.lock().table;
+        let complete = table.get(file.id).filter(|old| old.salt == file.salt && old.presence >= Presence::Complete);
+        complete.map(|old| table.apply(Record { presence: Presence::Verified, ..old })).is_some()
+    }
+
+    pub fn evict(&self, id: Id) -> Eviction {
+        let mut graves = Graves::new();
+        let mut journal = self.journal.lock();
+        if journal.table.get(id).is_none() {
+            return Eviction::Absent;
+        }
+        journal.locked(|journal| Ok(self.remove(journal, id, &mut graves))).unwrap_or(Eviction::Busy)
+    }
+
+    /// Drops an entry whose file is missing or has the wrong length, whoever has it open.
+    pub fn discard(&self, file: &Record) {
+        let _ = self.update(file, Room::ANY, |record| record.presence = Presence::Absent);
+        unlink(&self.path(file));
+    }
+
+    pub fn condemn(&self, id: Id) {
+        self.condemned.lock().push(id);
+    }
+
+    pub fn maintain(&self) {
+        if let Err(error) = self.try_maintain() {
+            tracing::debug!("cannot maintain {}: {error}", self.root.display());
+        }
+    }
+
+    fn try_maintain(&self) -> io::Result<()> {
+        let mut condemned = std::mem::take(&mut *self.condemned.lock());
+        condemned.retain(|id| self.evict(*id) == Eviction::Busy);
+        self.condemned.lock().append(&mut condemned);
+
+        let touched = std::mem::take(&mut *self.touched.lock());
+        let mut graves = Graves::new();
+        self.journal.lock().locked(|journal| {
+            self.capacity.store(self.limit.measure(&self.root, journal.table.bytes())?, Relaxed);
+            self.make_room(journal, 0, Room::ANY, &mut graves);
+            let records: Vec<_> = touched.iter().filter_map(|id| journal.table.get(*id)).collect();
+            // On a full disk the cache can still be read.
+            let _ =
+                journal.append(&records).and_then(|()| if journal.is_bloated() { journal.compact() } else { Ok(()) });
+            Ok(())
+        })
+    }
+
+    fn make_room(&self, journal: &mut Journal, bytes: u64, room: Room, graves: &mut Graves) -> bool {
+        let (capacity, began) = (self.capacity(), Time::now());
+        while journal.table.bytes() + bytes > capacity {
+            let Some(id) = (bytes <= capacity).then(|| journal.table.pop_oldest(room.0.min(began))).flatten() else {
+                return false;
+            };
+            if self.remove(journal, id, graves) == Eviction::Busy {
+                journal.table.set_used(id, began);
+            }
+        }
+        true
+    }
+
+    fn remove(&self, journal: &mut Journal, id: Id, graves: &mut Graves) -> Eviction {
+        let Some(record) = journal.table.get(id) else { return Eviction::Absent };
+        let path = self.path(&record);
+        let file = match File::open(&path) {
+            Ok(file) if file.try_lock().is_ok() => Some(file),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            _ => return Eviction::Busy,
+        };
+        unlink(&path);
+        graves.extend(file.filter(|_| graves.len() < 64).map(OwnedFd::from));
+        let removal = Record { presence: Presence::Absent, ..record };
+        if journal.append(&[removal]).is_err() {
+            journal.table.apply(removal);
+        }
+        Eviction::Done
+    }
+
+    /// Deletes files that the journal does not know, which a crash or a power cut can leave.
+    fn sweep(&self) {
+        let folders = (0..FAN_OUT).filter_map(|folder| fs::read_dir(self.root.join(format!("{folder:02x}"))).ok());
+        for path in folders.flatten().flatten().map(|entry| entry.path()) {
+            let name = path.file_stem().and_then(|name| name.to_str()).unwrap_or("");
+            let part = |at: std::ops::Range<usize>| u64::from_str_radix(name.get(at)?, 16).ok();
+            let (Some(key), Some(version), Some(salt)) = (part(0..16), part(16..32), part(32..40)) else { continue };
+            // A file that is open is about to be added.
+            let unheld = || File::open(path.with_extension("")).map_or(true, |file| file.try_lock().is_ok());
+            let unknown = || self.record(Id { key, version }).is_none_or(|record| u64::from(record.salt) != salt);
+            if unknown() && unheld() && unknown() {
+                let _ = fs::remove_file(path);
+            }
+        }
+    }
+}
+
+pub fn sums_path(data: &Path) -> PathBuf {
+    data.with_extension("sums")
+}
+
+pub fn unlink(data: &Path) {
+    let _ = fs::remove_file(data);
+    let _ = fs::remove_file(sums_path(data));
+}

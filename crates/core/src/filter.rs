@@ -1,0 +1,71 @@
+//! `--include` and `--exclude`, with the AWS CLI's meaning: every path starts included, and the last rule that matches
+//! the whole path decides.
+
+use glob::Pattern;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub enum Rule {
+    Include(String),
+    Exclude(String),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Filter(Vec<(Pattern, bool)>);
+
+impl Filter {
+    pub fn new(rules: &[Rule]) -> Result<Self, glob::PatternError> {
+        let compile = |rule: &Rule| match rule {
+            Rule::Include(text) => Ok((pattern(text)?, true)),
+            Rule::Exclude(text) => Ok((pattern(text)?, false)),
+        };
+        rules.iter().map(compile).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn accepts(&self, path: &str) -> bool {
+        self.0.iter().rev().find(|(pattern, _)| pattern.matches(path)).is_none_or(|(_, included)| *included)
+    }
+}
+
+/// `glob` differs from the AWS CLI in two ways: `**` is special, and a `[` that is never closed is an error.
+fn pattern(text: &str) -> Result<Pattern, glob::PatternError> {
+    let mut text = text.to_owned();
+    while text.contains("**") {
+        text = text.replace("**", "*");
+    }
+    loop {
+        let error = match Pattern::new(&text) {
+            Ok(pattern) => return Ok(pattern),
+            Err(error) => error,
+        };
+        let Some((at, '[')) = text.char_indices().nth(error.pos) else { return Err(error) };
+        text.replace_range(at..=at, "[[]");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_match_as_in_the_aws_cli() {
+        let matching = [("*.jpg", "a/b/c.jpg"), ("a?b", "a/b"), ("train/*", "train/a/b"), ("[^a]", "a")];
+        let literal = [("[[]1]", "[1]"), ("a[", "a["), ("[!", "[!"), ("é[]", "é[]"), ("a**b", "a/x/b"), ("*", ".a")];
+        for (text, path) in matching.into_iter().chain(literal) {
+            assert!(pattern(text).unwrap().matches(path), "{text} {path}");
+        }
+        let folders = [("train", "train/x"), ("train/", "train/x"), ("/train/*", "train/x"), ("x.txt", "a/x.txt")];
+        for (text, path) in folders.into_iter().chain([("**/x", "x"), ("*.JPG", "a.jpg"), ("{a,b}", "a")]) {
+            assert!(!pattern(text).unwrap().matches(path), "{text} {path}");
+        }
+    }
+
+    #[test]
+    fn the_last_matching_rule_wins() {
+        let (all, images) = (Rule::Exclude("*".into()), Rule::Include("*.jpg".into()));
+        let filter = Filter::new(&[all.clone(), images.clone()]).unwrap();
+        assert!(filter.accepts("a.jpg") && !filter.accepts("a.txt"));
+        assert!(!Filter::new(&[images.clone(), all]).unwrap().accepts("a.jpg"));
+        assert!(Filter::new(&[images]).unwrap().accepts("a.txt"));
+    }
+}

@@ -1,0 +1,146 @@
+//! Open files, and the choice of how the kernel reads each one.
+//!
+//! The kernel fails an open whose mode differs from that of another open of the same inode, so the first open chooses
+//! for all that overlap it.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::Fs;
+use crate::namespace::{File, Ino};
+use crate::read::Handle;
+use crate::{Error, Result, SMALL_FILE};
+
+/// The kernel's registration of a cache file. It holds the file open, and ends when dropped.
+pub type Backing = Arc<dyn Any + Send + Sync>;
+
+/// What the kernel can do.
+#[derive(Clone, Copy, Default)]
+pub struct Kernel {
+    pub passthrough: bool,
+    pub no_open: bool,
+    /// A file that was opened for direct I/O can still be mapped.
+    pub direct_mmap: bool,
+}
+
+#[derive(Clone)]
+pub enum Opened {
+    /// Through the page cache, which keeps its pages between opens.
+    Cached,
+    /// Past the page cache, since the cache file has one of its own.
+    Direct,
+    /// The kernel reads the cache file itself.
+    Passthrough(Backing),
+    /// From now on the kernel should not ask about opens at all.
+    NeverAgain,
+}
+
+struct OpenFile {
+    opens: usize,
+    mode: Opened,
+    /// Made at the first read, since most opens of a warm file are followed by none.
+    handle: Option<Arc<Handle>>,
+    reported: bool,
+}
+
+#[derive(Default)]
+pub struct OpenFiles {
+    kernel: Kernel,
+    open: HashMap<Ino, OpenFile>,
+    passing_through: usize,
+    no_open: bool,
+}
+
+impl Fs {
+    pub fn set_kernel(&self, kernel: Kernel) {
+        self.files.lock().kernel = kernel;
+    }
+
+    pub fn open(&self, ino: Ino, register: impl FnOnce(BorrowedFd) -> io::Result<Backing>) -> Result<Opened> {
+        let file = self.file(ino)?;
+        if file.is_gone() {
+            // The kernel answers this by looking the name up again.
+            return Err(Error::Stale);
+        }
+        self.namespace.note_use(file.folder());
+        let bypass_ram = file.size() > SMALL_FILE || self.census.exceeds_ram(&self.settings);
+        let blob = bypass_ram.then(|| self.reader.verified_blob(&file)).flatten();
+
+        let files = &mut *self.files.lock();
+        if files.no_open || (files.kernel.no_open && files.passing_through == 0 && self.census.allows_no_open()) {
+            if !std::mem::replace(&mut files.no_open, true) {
+                tracing::info!("kernel path: no-open, since every file is small and they all fit in RAM");
+                files.open.clear();
+            }
+            return Ok(Opened::NeverAgain);
+        }
+        if let Some(open) = files.open.get_mut(&ino) {
+            open.opens += 1;
+            return Ok(open.mode.clone());
+        }
+        let backing = blob.as_ref().filter(|_| files.kernel.passthrough).map(|blob| register(blob.as_fd()));
+        if let Some(Err(error)) = backing.as_ref().filter(|backing| backing.as_ref().is_err_and(is_lasting)) {
+            tracing::info!("kernel path: the page cache, since passthrough is not allowed ({error})");
+            files.kernel.passthrough = false;
+        }
+        let mode = match backing {
+            Some(Ok(backing)) => Opened::Passthrough(backing),
+            _ if blob.is_some() && files.kernel.direct_mmap && self.census.exceeds_ram(&self.settings) => {
+                Opened::Direct
+            }
+            _ => Opened::Cached,
+        };
+        files.passing_through += usize::from(matches!(mode, Opened::Passthrough(_)));
+        files.open.insert(ino, OpenFile { opens: 1, mode: mode.clone(), handle: None, reported: false });
+        Ok(mode)
+    }
+
+    pub async fn read(self: &Arc<Self>, ino: Ino, range: Range<u64>) -> Result<Vec<Bytes>> {
+        let file = self.file(ino)?;
+        let handle = match self.files.lock().open.get_mut(&ino) {
+            Some(open) => open.handle.get_or_insert_with(|| Arc::new(self.reader.open(&file, true))).clone(),
+            None => Arc::new(self.reader.open(&file, false)),
+        };
+        let parts = handle.read(range.clone()).await?;
+        if handle.is_consumed_by(&range) {
+            let reported = self.files.lock().open.get_mut(&ino).map(|open| std::mem::replace(&mut open.reported, true));
+            if reported != Some(true) {
+                self.consumed(file, false);
+            }
+        }
+        Ok(parts)
+    }
+
+    pub fn release(self: &Arc<Self>, ino: Ino) {
+        let mut files = self.files.lock();
+        let Some(open) = files.open.get_mut(&ino) else { return };
+        open.opens -= 1;
+        let Some(open) = (open.opens == 0).then(|| files.open.remove(&ino)).flatten() else { return };
+        let passed_through = matches!(open.mode, Opened::Passthrough(_));
+        files.passing_through -= usize::from(passed_through);
+        drop(files);
+        // Reads that the kernel serves by itself are not seen. A file that was read before is taken to be read again.
+        if let Some(file) = self.file(ino).ok().filter(|file| !open.reported && (passed_through || file.was_consumed()))
+        {
+            self.consumed(file, !passed_through && open.handle.is_none());
+        }
+    }
+
+    fn consumed(self: &Arc<Self>, file: File, from_ram: bool) {
+        if file.consume() {
+            self.count_first_read(&file);
+        }
+        self.prefetcher.read(file, from_ram);
+    }
+}
+
+/// Passthrough needs privileges, and a cache on a file system that is not stacked too deep.
+fn is_lasting(error: &io::Error) -> bool {
+    !matches!(rustix::io::Errno::from_io_error(error), Some(rustix::io::Errno::NOMEM | rustix::io::Errno::NOSPC))
+}

@@ -1,0 +1,22 @@
+//! How much RAM there is.
+
+use std::fs::read_to_string;
+use std::path::Path;
+
+/// The machine's RAM, or the tightest limit of this process's control groups.
+pub fn memory() -> u64 {
+    let system = rustix::system::sysinfo();
+    let mut least = system.totalram.saturating_mul(system.mem_unit.into());
+    for line in read_to_string("/proc/self/cgroup").unwrap_or_default().lines() {
+        let (root, group, file) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("/sys/fs/cgroup", group, "memory.max"),
+            [_, "memory", group] => ("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes"),
+            _ => continue,
+        };
+        for group in Path::new(group.trim_start_matches('/')).ancestors() {
+            let limit = read_to_string(Path::new(root).join(group).join(file)).unwrap_or_default();
+            least = least.min(limit.trim().parse().unwrap_or(u64::MAX));
+        }
+    }
+    least
+}

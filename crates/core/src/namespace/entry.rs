@@ -1,0 +1,276 @@
+//! Files and folders, as the name index holds them.
+//!
+//! The files that one page of a listing adds to one folder are packed into one immutable block. A [`File`] is a place
+//! in a block, and that place is also its inode number. So an inode is one key at one version, is never reused, and
+//! stays readable for as long as anything holds it, whatever the index has forgotten.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
+
+use feedfs_store::{Meta, Version};
+use parking_lot::Mutex;
+
+use super::survey::Activity;
+use crate::Time;
+use crate::clock::AtomicTime;
+
+pub const BLOCK_FILES: usize = 1024;
+
+const GONE: u8 = 1;
+const CONSUMED: u8 = 2;
+const SURCHARGED: u8 = 4;
+/// The version begins with 32 hex digits, as most ETags do, and they are stored as 16 bytes.
+const HEX_VERSION: u8 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ino(pub u64);
+
+impl Ino {
+    pub const ROOT: Self = Self(1);
+
+    /// The first of `BLOCK_FILES` new numbers.
+    fn allocate() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(BLOCK_FILES as u64);
+        Self(NEXT.fetch_add(BLOCK_FILES as u64, Relaxed))
+    }
+
+    pub(super) fn block(self) -> u64 {
+        self.0 / BLOCK_FILES as u64
+    }
+}
+
+pub struct Folder {
+    pub ino: Ino,
+    /// What every key below it begins with.
+    pub prefix: Box<str>,
+    pub parent: Option<Arc<Folder>>,
+    pub(super) checked: AtomicTime,
+    pub(super) gone: AtomicBool,
+    pub(super) activity: Mutex<Activity>,
+}
+
+impl Folder {
+    pub(super) fn new(prefix: &str, parent: Option<Arc<Self>>, checked: Time) -> Arc<Self> {
+        let ino = if parent.is_some() { Ino::allocate() } else { Ino::ROOT };
+        let checked = AtomicTime::new(checked);
+        Arc::new(Self { ino, prefix: prefix.into(), parent, checked, gone: false.into(), activity: Mutex::default() })
+    }
+
+    pub fn name(&self) -> &str {
+        self.parent.as_ref().map_or("", |parent| &self.prefix[parent.prefix.len()..self.prefix.len() - 1])
+    }
+
+    /// This folder, and then each one above it.
+    pub fn ancestors(self: &Arc<Self>) -> impl Iterator<Item = &Arc<Self>> {
+        std::iter::successors(Some(self), |folder| folder.parent.as_ref())
+    }
+}
+
+struct Slot {
+    size: u64,
+    checked: AtomicTime,
+    modified: u32,
+    /// Where its name and version end in the block's text. They begin where the slot before ends.
+    text_end: u32,
+    mark: AtomicU32,
+    name_length: u16,
+    flags: AtomicU8,
+}
+
+pub struct Block {
+    first: Ino,
+    folder: Arc<Folder>,
+    slots: Box<[Slot]>,
+    text: Box<[u8]>,
+}
+
+impl Block {
+    /// Packs up to `BLOCK_FILES` files.
+    pub(super) fn pack(
+        folder: &Arc<Folder>,
+        files: &[(&str, &Meta)],
+        checked: Time,
+    ) -> impl Iterator<Item = File> + use<> {
+        let mut text = Vec::new();
+        let slot = |(name, meta): &(&str, &Meta)| {
+            let version = meta.version.0.as_bytes();
+            let mut digest = [0; 16];
+            let digits = version.get(..32).filter(|digits| !digits.iter().any(u8::is_ascii_uppercase));
+            let is_hex = digits.is_some_and(|digits| hex::decode_to_slice(digits, &mut digest).is_ok());
+            text.extend(name.as_bytes());
+            text.extend(if is_hex { &digest } else { &[][..] });
+            text.extend(if is_hex { &version[32..] } else { version });
+            Slot {
+                size: meta.size,
+                checked: AtomicTime::new(checked),
+                modified: meta.modified.clamp(0, u32::MAX.into()) as u32,
+                text_end: text.len() as u32,
+                mark: AtomicU32::new(0),
+                name_length: name.len() as u16,
+                flags: (u8::from(is_hex) * HEX_VERSION + u8::from(meta.surcharged) * SURCHARGED).into(),
+            }
+        };
+        let slots = files.iter().map(slot).collect();
+        let block = Arc::new(Self { first: Ino::allocate(), folder: folder.clone(), slots, text: text[..].into() });
+        (0..files.len() as u16).map(move |index| File { block: block.clone(), index })
+    }
+}
+
+#[derive(Clone)]
+pub struct File {
+    block: Arc<Block>,
+    index: u16,
+}
+
+impl File {
+    fn slot(&self) -> &Slot {
+        &self.block.slots[usize::from(self.index)]
+    }
+
+    fn text(&self) -> &[u8] {
+        let start = self.index.checked_sub(1).map_or(0, |before| self.block.slots[usize::from(before)].text_end);
+        &self.block.text[start as usize..self.slot().text_end as usize]
+    }
+
+    fn has(&self, flag: u8) -> bool {
+        self.slot().flags.load(Relaxed) & flag != 0
+    }
+
+    /// Another file of the same block.
+    pub(super) fn sibling(&self, ino: Ino) -> Option<Self> {
+        let index = ino.0.checked_sub(self.block.first.0).filter(|index| *index < self.block.slots.len() as u64)?;
+        Some(Self { block: self.block.clone(), index: index as u16 })
+    }
+
+    pub fn ino(&self) -> Ino {
+        Ino(self.block.first.0 + u64::from(self.index))
+    }
+
+    pub fn folder(&self) -> &Arc<Folder> {
+        &self.block.folder
+    }
+
+    fn name_bytes(&self) -> &[u8] {
+        &self.text()[..self.slot().name_length.into()]
+    }
+
+    pub fn name(&self) -> &str {
+        std::str::from_utf8(self.name_bytes()).unwrap_or_default()
+    }
+
+    pub fn key(&self) -> String {
+        [&self.folder().prefix, self.name()].concat()
+    }
+
+    pub fn size(&self) -> u64 {
+        self.slot().size
+    }
+
+    pub fn modified(&self) -> u32 {
+        self.slot().modified
+    }
+
+    pub fn is_surcharged(&self) -> bool {
+        self.has(SURCHARGED)
+    }
+
+    pub fn meta(&self) -> Meta {
+        let packed = &self.text()[self.slot().name_length.into()..];
+        let (digest, rest) = packed.split_at(if self.has(HEX_VERSION) { 16 } else { 0 });
+        let version = Version(hex::encode(digest) + &String::from_utf8_lossy(rest));
+        Meta { size: self.size(), modified: self.modified().into(), version, surcharged: self.is_surcharged() }
+    }
+
+    pub(super) fn is_version(&self, meta: &Meta) -> bool {
+        self.size() == meta.size && self.meta().version == meta.version
+    }
+
+    /// The bucket has been seen to hold another version, or none.
+    pub fn is_gone(&self) -> bool {
+        self.has(GONE)
+    }
+
+    /// Whether a program has read it, and not only its header.
+    pub fn was_consumed(&self) -> bool {
+        self.has(CONSUMED)
+    }
+
+    /// Returns whether this is the first time.
+    pub fn consume(&self) -> bool {
+        self.slot().flags.fetch_or(CONSUMED, Relaxed) & CONSUMED == 0
+    }
+
+    /// A number that the prefetcher keeps here, which saves it a map with an entry per file.
+    pub fn mark(&self) -> &AtomicU32 {
+        &self.slot().mark
+    }
+}
+
+#[derive(Clone)]
+pub enum Entry {
+    File(File),
+    Folder(Arc<Folder>),
+}
+
+impl Entry {
+    pub fn ino(&self) -> Ino {
+        match self {
+            Self::File(file) => file.ino(),
+            Self::Folder(folder) => folder.ino,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::File(file) => file.name(),
+            Self::Folder(folder) => folder.name(),
+        }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        match self {
+            Self::File(file) => file.is_gone(),
+            Self::Folder(folder) => folder.gone.load(Relaxed),
+        }
+    }
+
+    /// Returns whether this is news.
+    pub(super) fn set_gone(&self) -> bool {
+        match self {
+            Self::File(file) => file.slot().flags.fetch_or(GONE, Relaxed) & GONE == 0,
+            Self::Folder(folder) => !folder.gone.swap(true, Relaxed),
+        }
+    }
+
+    /// When the request that last showed it was sent.
+    pub(super) fn checked(&self) -> &AtomicTime {
+        match self {
+            Self::File(file) => &file.slot().checked,
+            Self::Folder(folder) => &folder.checked,
+        }
+    }
+
+    /// Its name, with a `/` after a folder's. Sorting by this gives the bucket's order.
+    pub(super) fn sort_key(&self) -> &[u8] {
+        match self {
+            Self::File(file) => file.name_bytes(),
+            Self::Folder(folder) => &folder.prefix.as_bytes()[folder.prefix.len() - folder.name().len() - 1..],
+        }
+    }
+
+    pub(super) fn order(&self, other: &Self) -> Ordering {
+        self.sort_key().cmp(other.sort_key())
+    }
+
+    /// About how much memory it takes in the index.
+    pub(super) fn weight(&self) -> u64 {
+        (size_of::<Self>()
+            + match self {
+                Self::File(file) => size_of::<Slot>() + file.text().len() + size_of::<Block>() / file.block.slots.len(),
+                Self::Folder(folder) => {
+                    size_of::<Folder>() + size_of::<super::contents::Contents>() + folder.prefix.len()
+                }
+            }) as u64
+    }
+}

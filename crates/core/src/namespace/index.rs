@@ -1,0 +1,219 @@
+//! The name index: what the bucket has said about each folder, within a memory limit. It sends no requests.
+//!
+//! Replies arrive in any order, so every fact carries the time that its request was sent, and an older one never undoes
+//! a newer one.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use feedfs_store::Meta;
+use parking_lot::{Mutex, RwLock};
+
+use super::contents::{Contents, Snapshot};
+use super::entry::{BLOCK_FILES, Block, Entry, File, Folder, Ino};
+use crate::Time;
+
+/// Past this many, hidden keys are no longer told apart.
+const MOST_HIDDEN: usize = 100_000;
+
+pub enum Event {
+    /// The bucket no longer holds this version.
+    Gone(File),
+    /// The index has dropped these to save memory. What the kernel holds of them keeps that memory in use.
+    Forgotten(Ino, Snapshot),
+}
+
+pub type Listener = Box<dyn Fn(Event) + Send + Sync>;
+
+/// A folder and its contents. Holding one keeps the index from replacing those contents unnoticed.
+#[derive(Clone)]
+pub struct Held {
+    pub folder: Arc<Folder>,
+    contents: Arc<Mutex<Contents>>,
+}
+
+pub struct Index {
+    /// Apart from the folders, because files point to their folder and would otherwise keep each other alive.
+    contents: RwLock<HashMap<Ino, Arc<Mutex<Contents>>>>,
+    weight: AtomicI64,
+    pub limit: u64,
+    trimming: Mutex<()>,
+    hidden: Mutex<HashSet<Box<str>>>,
+    listener: Listener,
+}
+
+impl Index {
+    pub fn new(limit: u64, listener: Listener) -> Self {
+        let (contents, trimming, hidden) = Default::default();
+        Self { contents, weight: AtomicI64::new(0), limit, trimming, hidden, listener }
+    }
+
+    pub fn weight(&self) -> u64 {
+        self.weight.load(Relaxed).max(0) as u64
+    }
+
+    pub fn hidden_keys(&self) -> usize {
+        self.hidden.lock().len()
+    }
+
+    pub fn hide(&self, key: &str, reason: &str) {
+        let mut hidden = self.hidden.lock();
+        if hidden.len() < MOST_HIDDEN && hidden.insert(key.into()) {
+            tracing::warn!("hidden: the key {key:?} {reason}");
+        }
+    }
+
+    pub fn hold(&self, folder: &Arc<Folder>) -> Held {
+        let known = self.contents.read().get(&folder.ino).cloned();
+        let contents = known.unwrap_or_else(|| self.contents.write().entry(folder.ino).or_default().clone());
+        Held { folder: folder.clone(), contents }
+    }
+
+    fn change<T>(&self, contents: &Mutex<Contents>, change: impl FnOnce(&mut Contents) -> T) -> T {
+        let mut contents = contents.lock();
+        let before = contents.weight;
+        let outcome = change(&mut contents);
+        if contents.weight != before {
+            self.weight.fetch_add(contents.weight as i64 - before as i64, Relaxed);
+        }
+        outcome
+    }
+
+    fn visit<T>(&self, held: &Held, change: impl FnOnce(&mut Contents) -> T) -> T {
+        self.change(&held.contents, |contents| {
+            contents.used = Time::now();
+            change(contents)
+        })
+    }
+
+    pub fn get(&self, folder: &Arc<Folder>, name: &str) -> Option<Entry> {
+        self.visit(&self.hold(folder), |contents| contents.get(name).cloned())
+    }
+
+    pub fn listed(&self, folder: &Folder) -> Option<Time> {
+        let contents = self.contents.read().get(&folder.ino).cloned();
+        contents?.lock().listed
+    }
+
+    /// What is known of a folder, and when the listing that makes it complete began.
+    pub fn snapshot(&self, folder: &Arc<Folder>) -> (Snapshot, Option<Time>) {
+        self.visit(&self.hold(folder), |contents| (contents.snapshot(), contents.listed))
+    }
+
+    /// The bucket has keys below `name`. A folder hides an object of the same name.
+    pub fn add_folder(&self, parent: &Held, name: &str, asked: Time) -> Arc<Folder> {
+        self.visit(parent, |contents| {
+            match contents.get(name).cloned() {
+                Some(Entry::Folder(folder)) => {
+                    folder.checked.advance(asked);
+                    return folder;
+                }
+                Some(Entry::File(file)) => {
+                    self.drop_entry(contents, &Entry::File(file.clone()));
+                    contents.shadowed.extend(Block::pack(
+                        &parent.folder,
+                        &[(name, &file.meta())],
+                        Entry::File(file).checked().get(),
+                    ));
+                }
+                None => {}
+            }
+            let folder = Folder::new(&format!("{}{name}/", parent.folder.prefix), Some(parent.folder.clone()), asked);
+            contents.insert(Entry::Folder(folder.clone()));
+            folder
+        })
+    }
+
+    /// The bucket has these objects. Those that are not hidden are added to `shown`, in no particular order.
+    pub fn add_files(&self, held: &Held, files: &[(&str, &Meta)], asked: Time, shown: &mut Vec<Entry>) {
+        self.visit(held, |contents| {
+            let mut new = Vec::new();
+            for &(name, meta) in files {
+                match contents.get(name).cloned() {
+                    Some(Entry::Folder(_)) => {
+                        contents.shadowed.retain(|file| file.name() != name);
+                        contents.shadowed.extend(Block::pack(&held.folder, &[(name, meta)], asked));
+                    }
+                    Some(old)
+                        if old.checked().get() > asked || matches!(&old, Entry::File(f) if f.is_version(meta)) =>
+                    {
+                        old.checked().advance(asked);
+                        shown.push(old);
+                    }
+                    old => {
+                        old.inspect(|old| self.drop_entry(contents, old));
+                        new.push((name, meta));
+                    }
+                }
+            }
+            for entry in new.chunks(BLOCK_FILES).flat_map(|new| Block::pack(&held.folder, new, asked)).map(Entry::File)
+            {
+                contents.insert(entry.clone());
+                shown.push(entry);
+            }
+            contents.tidy();
+        });
+    }
+
+    /// A request that was sent at `asked` found that the entry is not there.
+    pub fn remove(&self, parent: &Arc<Folder>, entry: &Entry, asked: Time) {
+        if entry.checked().get() <= asked {
+            self.visit(&self.hold(parent), |contents| self.drop_entry(contents, entry));
+        }
+    }
+
+    fn drop_entry(&self, contents: &mut Contents, entry: &Entry) {
+        contents.has_gone_entries = true;
+        match entry {
+            _ if !entry.set_gone() => {}
+            Entry::File(file) => (self.listener)(Event::Gone(file.clone())),
+            Entry::Folder(folder) => self.change(&self.hold(folder).contents, |inner| {
+                inner.snapshot().iter().for_each(|entry| self.drop_entry(inner, entry));
+                inner.forget(|_| false);
+            }),
+        }
+    }
+
+    /// A listing that began at `began` has passed the whole folder. What it did not show is gone.
+    pub fn complete(&self, held: &Held, began: Time) -> Snapshot {
+        self.visit(held, |contents| {
+            let unseen: Vec<_> = contents.entries().filter(|entry| entry.checked().get() < began).cloned().collect();
+            unseen.iter().for_each(|entry| self.drop_entry(contents, entry));
+            for file in std::mem::take(&mut contents.shadowed) {
+                match contents.get(file.name()) {
+                    _ if Entry::File(file.clone()).checked().get() < began => {}
+                    Some(Entry::Folder(_)) => self.hide(&file.key(), "has the name of a folder"),
+                    Some(Entry::File(_)) => {}
+                    None => contents.insert(Entry::File(file)),
+                }
+            }
+            if contents.forgotten < began {
+                contents.listed = contents.listed.max(Some(began));
+            }
+            contents.snapshot()
+        })
+    }
+
+    /// Past the limit, forgets the folders that were used longest ago.
+    pub fn trim(&self) {
+        let Some(_turn) = self.trimming.try_lock().filter(|_| self.weight() > self.limit) else { return };
+        let all: Vec<_> = self.contents.read().iter().map(|(ino, contents)| (*ino, contents.clone())).collect();
+        let mut by_age: Vec<_> =
+            all.into_iter().map(|(ino, contents)| (contents.clone().lock().used, ino, contents)).collect();
+        by_age.sort_unstable_by_key(|(used, ..)| *used);
+        for (_, ino, contents) in by_age {
+            if self.weight() <= self.limit / 4 * 3 {
+                break;
+            }
+            let forgotten = self.change(&contents, |contents| {
+                let all = contents.snapshot();
+                // A subfolder in use keeps its inode. It may be some process's working directory.
+                contents.forget(|entry| matches!(entry, Entry::Folder(folder) if Arc::strong_count(folder) > 1));
+                all
+            });
+            (self.listener)(Event::Forgotten(ino, forgotten));
+        }
+        self.contents.write().retain(|_, contents| Arc::strong_count(contents) > 1 || !contents.lock().is_empty());
+    }
+}

@@ -1,0 +1,62 @@
+//! A reading order that a program has announced.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::driver::{Driver, Step};
+use crate::cache::Room;
+use crate::namespace::{File, Ino};
+use crate::policy::Schedule;
+use crate::policy::order::Order;
+use crate::read::Reader;
+use crate::{MIB, Time};
+
+const LONGEST_WINDOW: u64 = 4096 * MIB;
+
+pub struct Announced {
+    files: Vec<File>,
+    indexes: HashMap<Ino, u32>,
+    order: Order,
+    began: Time,
+    pub last_read: Time,
+}
+
+impl Announced {
+    pub fn new(listed: Vec<File>, reader: &Reader) -> Self {
+        let (began, mut files, mut indexes) = (Time::now(), Vec::new(), HashMap::new());
+        let index = |file: File| {
+            *indexes.entry(file.ino()).or_insert_with(|| {
+                reader.cache.touch(reader.id(&file));
+                files.push(file);
+                files.len() as u32 - 1
+            })
+        };
+        // Nothing asks for the bytes of an empty file, so its read would never be seen.
+        let sequence = listed.into_iter().filter(|file| file.size() > 0).map(index).collect();
+        let window = LONGEST_WINDOW.min(reader.cache.capacity() / 4);
+        let order = Order::new(sequence, files.iter().map(File::size).collect(), window);
+        Self { files, indexes, order, began, last_read: began }
+    }
+
+    /// Returns whether this order was waiting for the read.
+    pub fn read(&mut self, file: &File) -> bool {
+        let expected = self.indexes.get(&file.ino()).is_some_and(|index| self.order.read(*index as usize));
+        if expected {
+            self.last_read = Time::now();
+        }
+        expected
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.order.is_finished()
+    }
+
+    pub fn unread_bytes(&self) -> u64 {
+        self.order.unread_bytes()
+    }
+
+    pub fn step(&mut self, reader: &Arc<Reader>, allowance: u64) -> Step {
+        let room = Room(self.began);
+        Driver { reader, schedule: &mut self.order, files: &self.files, room, allowance }.step(|_, _| true)
+    }
+}

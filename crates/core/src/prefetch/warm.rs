@@ -1,0 +1,64 @@
+//! Fills the cache with files that the user names.
+
+use std::sync::Arc;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use crate::cache::Room;
+use crate::namespace::File;
+use crate::read::{Fill, Reader, request_memory};
+use crate::transfer::Priority;
+use crate::{Error, Result, Time};
+
+/// More than the scheduler ever admits, so that it is never left waiting for work.
+const IN_HAND: usize = 1024;
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Progress {
+    pub files: u64,
+    pub bytes: u64,
+    pub files_done: u64,
+    pub bytes_done: u64,
+    /// Files that were left out because the cache is full of the others.
+    pub without_room: u64,
+    /// Keys that could not be read, with the reason.
+    pub failures: Vec<(String, String)>,
+}
+
+pub async fn warm(reader: &Arc<Reader>, files: Vec<File>, mut report: impl FnMut(&Progress)) -> Progress {
+    let mut progress =
+        Progress { files: files.len() as u64, bytes: files.iter().map(File::size).sum(), ..Progress::default() };
+    // Anything else may be evicted for these files, but they do not evict each other.
+    let room = Room(Time::now());
+    files.iter().for_each(|file| reader.cache.touch(reader.id(file)));
+    let (mut files, mut running) = (files.into_iter(), FuturesUnordered::new());
+    loop {
+        let more = files.by_ref().take(IN_HAND - running.len());
+        running.extend(more.map(|file| async move { (fetch(reader, &file, room).await, file) }));
+        report(&progress);
+        let Some((outcome, file)) = running.next().await else { return progress };
+        match outcome {
+            Ok(()) => {
+                (progress.files_done, progress.bytes_done) =
+                    (progress.files_done + 1, progress.bytes_done + file.size())
+            }
+            Err(Error::NoRoom) => progress.without_room += 1,
+            Err(error) => progress.failures.push((file.key(), error.to_string())),
+        }
+    }
+}
+
+async fn fetch(reader: &Arc<Reader>, file: &File, room: Room) -> Result<()> {
+    if reader.has(file) {
+        return Ok(());
+    }
+    let permit = reader.transfers.admit(Priority::Speculative, request_memory(file.size())).await;
+    let (reader, file) = (reader.clone(), file.clone());
+    match spawn_blocking(move || reader.fill(&file, room, permit)).await? {
+        Fill::Started(object) | Fill::Present(object) => object.settled().await,
+        Fill::NoRoom(_) => Err(Error::NoRoom),
+    }
+}

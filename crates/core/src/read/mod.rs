@@ -1,0 +1,192 @@
+//! Bytes in: from the cache when it has them, and otherwise from the bucket by way of the cache.
+
+mod fetch;
+mod memory;
+mod object;
+mod pieces;
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Deref;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+
+pub use fetch::request_memory;
+pub use object::Object;
+
+use self::memory::Memory;
+use crate::cache::{Blob, Cache, Id, Presence, Room};
+use crate::namespace::{File, Ino, Namespace};
+use crate::transfer::{Permit, Transfers};
+use crate::{Settings, Time};
+
+/// A partly read file is kept this long after it is closed, for programs that open it again for every read.
+const LINGER: Duration = Duration::from_secs(2);
+const MOST_LINGERING: usize = 64;
+
+pub struct Reader {
+    pub cache: Arc<Cache>,
+    pub transfers: Arc<Transfers>,
+    namespace: Arc<Namespace>,
+    memory: Arc<Memory>,
+    objects: Mutex<HashMap<Id, Weak<Object>>>,
+    lingering: Mutex<VecDeque<(Time, Arc<Object>)>>,
+    /// For each dataset's folder, what its files may evict.
+    rooms: RwLock<HashMap<Ino, Room>>,
+    whole_files: bool,
+    ahead_limit: u64,
+    disk_error_reported: Mutex<Time>,
+}
+
+/// A program's hold on an object. Fetching ahead within it goes on only while there is one.
+pub struct Handle {
+    object: Arc<Object>,
+    /// False when the kernel does not say when the file is closed.
+    is_open: bool,
+}
+
+pub enum Fill {
+    /// It is cached, or someone else is fetching it.
+    Present(Arc<Object>),
+    Started(Arc<Object>),
+    NoRoom(Permit),
+}
+
+impl Reader {
+    pub fn new(
+        cache: Arc<Cache>,
+        transfers: Arc<Transfers>,
+        namespace: Arc<Namespace>,
+        settings: &Settings,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            cache,
+            transfers,
+            namespace,
+            memory: Arc::default(),
+            objects: Mutex::default(),
+            lingering: Mutex::default(),
+            rooms: RwLock::default(),
+            whole_files: settings.cache_file_for_range_read,
+            ahead_limit: settings.prefetch_limit,
+            disk_error_reported: Mutex::default(),
+        })
+    }
+
+    pub fn id(&self, file: &File) -> Id {
+        self.cache.id(&file.key(), &file.meta())
+    }
+
+    fn object(self: &Arc<Self>, file: &File) -> Arc<Object> {
+        let (key, meta) = (file.key(), file.meta());
+        let id = self.cache.id(&key, &meta);
+        let mut objects = self.objects.lock();
+        let slot = objects.entry(id).or_default();
+        slot.upgrade().unwrap_or_else(|| {
+            let object = Arc::new(Object::new(self.clone(), file.clone(), key, meta, id));
+            *slot = Arc::downgrade(&object);
+            object
+        })
+    }
+
+    fn closed(&self, id: Id) {
+        let mut objects = self.objects.lock();
+        if objects.get(&id).is_some_and(|object| object.strong_count() == 0) {
+            objects.remove(&id);
+        }
+    }
+
+    pub fn open(self: &Arc<Self>, file: &File, is_open: bool) -> Handle {
+        let object = self.object(file);
+        object.state.lock().handles += 1;
+        Handle { object, is_open }
+    }
+
+    /// The cache's file, if the kernel may read it directly.
+    pub fn verified_blob(&self, file: &File) -> Option<Blob> {
+        let id = self.id(file);
+        (self.cache.presence(id) == Presence::Verified)
+            .then(|| self.cache.find(id, file.size()))?
+            .filter(Blob::is_verified)
+    }
+
+    /// Whether fetching it would be of no use.
+    pub fn has(&self, file: &File) -> bool {
+        file.size() == 0 || self.cache.presence(self.id(file)) >= Presence::Complete
+    }
+
+    /// Reserves space for the whole file and starts to fetch it. This touches the disk.
+    pub fn fill(self: &Arc<Self>, file: &File, room: Room, permit: Permit) -> Fill {
+        let object = self.object(file);
+        let mut state = object.state.lock();
+        object.load(&mut state);
+        let nothing_to_start = state.in_memory || state.pieces.first_gap(&(0..file.size())).is_none();
+        drop(state);
+        if nothing_to_start {
+            return Fill::Present(object);
+        }
+        if !object.reserve(file.size(), room) {
+            return Fill::NoRoom(permit);
+        }
+        object.fill(permit);
+        Fill::Started(object)
+    }
+
+    /// Limits what the files below a folder may evict, or lifts the limit.
+    pub fn set_room(&self, folder: Ino, room: Option<Room>) {
+        match room {
+            Some(room) => self.rooms.write().insert(folder, room),
+            None => self.rooms.write().remove(&folder),
+        };
+    }
+
+    fn room_for(&self, file: &File) -> Room {
+        let rooms = self.rooms.read();
+        file.folder().ancestors().find_map(|folder| rooms.get(&folder.ino).copied()).unwrap_or(Room::ANY)
+    }
+
+    fn report_disk_error(&self, error: &std::io::Error) {
+        let mut reported = self.disk_error_reported.lock();
+        if reported.elapsed() > Duration::from_secs(60) {
+            tracing::warn!("cannot write to the cache ({error}); reading on through memory");
+            *reported = Time::now();
+        }
+    }
+
+    /// To be called about once a second.
+    pub fn maintain(&self) {
+        while let Some(expired) = { self.lingering.lock().pop_front_if(|(since, _)| since.elapsed() > LINGER) } {
+            drop(expired);
+        }
+        self.cache.maintain();
+    }
+}
+
+impl Deref for Handle {
+    type Target = Arc<Object>;
+
+    fn deref(&self) -> &Arc<Object> {
+        &self.object
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let mut state = self.object.state.lock();
+        state.handles -= 1;
+        let linger = match self.is_small() {
+            true => state.in_memory && !self.is_open,
+            false => state.readahead.served() < self.meta.size && !state.pieces.is_all_on_disk(self.meta.size),
+        };
+        drop(state);
+        let mut lingering = self.reader.lingering.lock();
+        lingering.retain(|(_, other)| !Arc::ptr_eq(other, &self.object));
+        if linger {
+            lingering.push_back((Time::now(), self.object.clone()));
+            if lingering.len() > MOST_LINGERING {
+                lingering.pop_front();
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! What a mount can be told.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::{Ttl, machine};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheSize {
+    /// A share of the disk's free space, which shrinks when others need the room.
+    Auto,
+    Bytes(u64),
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub cache_dirs: Vec<PathBuf>,
+    pub cache_size: CacheSize,
+    pub cache_file_for_range_read: bool,
+    pub ttl: Ttl,
+    pub read_only: bool,
+    /// Fetch other files of a dataset before they are asked for.
+    pub prefetch: bool,
+    pub prefetch_limit: u64,
+    /// Evict by what an epoch still needs, and not only by age.
+    pub epoch_eviction: bool,
+    pub index_size: u64,
+    /// The RAM that this process and its page cache may use.
+    pub memory: u64,
+    /// How long a request is retried without progress before its reader gets an error.
+    pub patience: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let memory = machine::memory();
+        Self {
+            cache_dirs: Vec::new(),
+            cache_size: CacheSize::Auto,
+            cache_file_for_range_read: false,
+            ttl: Ttl(Duration::from_secs(60)),
+            read_only: false,
+            prefetch: true,
+            prefetch_limit: u64::MAX,
+            epoch_eviction: true,
+            index_size: memory / 8,
+            memory,
+            patience: Duration::from_secs(150),
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! The lister: runs the requests that [`Segments`] asks for, as far as its credit goes.
+
+use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use feedfs_store::{Item, ListFrom, ListRequest};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::sync::Notify;
+use tokio::time::sleep;
+
+use super::Transfers;
+use crate::policy::segments::Segments;
+use crate::{Error, Result, Time};
+
+const PAGE: usize = 1000;
+/// A listing that nobody has shown interest in for this long is given up.
+const IDLE: Duration = Duration::from_secs(20);
+
+/// How many more pages a listing may ask for. There is no limit while someone waits for it.
+#[derive(Default)]
+pub struct Credit {
+    pages: AtomicI64,
+    waiters: AtomicUsize,
+    raised: Notify,
+}
+
+impl Credit {
+    pub fn add(&self, pages: u64) {
+        self.pages.fetch_add(pages as i64, SeqCst);
+        self.raised.notify_one();
+    }
+
+    pub fn join(&self) {
+        self.waiters.fetch_add(1, SeqCst);
+        self.raised.notify_one();
+    }
+
+    pub fn leave(&self) {
+        self.waiters.fetch_sub(1, SeqCst);
+    }
+
+    fn spend(&self) -> bool {
+        self.waiters.load(SeqCst) > 0 || self.pages.fetch_update(SeqCst, SeqCst, |n| (n > 0).then(|| n - 1)).is_ok()
+    }
+}
+
+/// Takes a listing's pages twice: as they arrive, and then in order.
+pub trait Sink {
+    type Absorbed;
+
+    /// `asked` is when the page's request was sent.
+    fn absorb(&mut self, items: Vec<Item>, asked: Time) -> Self::Absorbed;
+
+    /// Unless `ordered`, the store's order is not byte order, and keys may repeat.
+    fn deliver(&mut self, page: Self::Absorbed, ordered: bool);
+
+    fn has_had_enough(&self) -> bool;
+}
+
+impl Transfers {
+    pub async fn list_all(&self, prefix: &str, deep: bool, credit: &Credit, sink: &mut impl Sink) -> Result<()> {
+        let mut segments = Segments::new(prefix, self.store.lists_from_any_key());
+        let mut in_flight = FuturesUnordered::new();
+        while !segments.is_done() {
+            if sink.has_had_enough() {
+                return Err(Error::Abandoned);
+            }
+            while let Some((id, from)) =
+                (segments.has_request() && credit.spend()).then(|| segments.request()).flatten()
+            {
+                let request = ListRequest { prefix: prefix.into(), deep, from, limit: PAGE };
+                in_flight.push(async move { (id, Time::now(), self.list(&request).await, request.from) });
+            }
+            let (id, asked, page, from) = tokio::select! {
+                Some(reply) = in_flight.next(), if !in_flight.is_empty() => reply,
+                () = credit.raised.notified(), if segments.has_request() => continue,
+                () = sleep(IDLE), if in_flight.is_empty() => return Err(Error::Abandoned),
+            };
+            let absorb = &mut |items, asked| sink.absorb(items, asked);
+            match (page, from) {
+                (Ok(page), _) => segments.arrived(id, page, asked, absorb),
+                (Err(feedfs_store::Error::Refused(_)), ListFrom::After(_)) => segments.refused(id, absorb),
+                (Err(error), _) => return Err(error.into()),
+            }
+            while let Some(page) = segments.output() {
+                sink.deliver(page, !segments.is_disordered());
+            }
+        }
+        Ok(())
+    }
+}

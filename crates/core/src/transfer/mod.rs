@@ -1,0 +1,126 @@
+//! The one scheduler for requests to the bucket: who goes first, how much memory they may hold, and when to try again.
+
+mod download;
+mod gate;
+pub mod listing;
+mod pace;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use feedfs_store::{Error, ListRequest, Meta, Page, Result, Store};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+pub use download::Download;
+pub use gate::{Permit, Priority};
+
+use self::gate::Gate;
+use self::pace::{Kind, Pace};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+/// A page of XML and its parsed form.
+const PAGE_MEMORY: u64 = 512 << 10;
+
+pub struct Transfers {
+    store: Arc<dyn Store>,
+    gate: Arc<Gate>,
+    pace: Mutex<Pace>,
+    patience: Duration,
+}
+
+impl Transfers {
+    pub fn new(store: Arc<dyn Store>, patience: Duration) -> Arc<Self> {
+        Arc::new(Self { store, gate: Arc::default(), pace: Mutex::default(), patience })
+    }
+
+    pub fn scope(&self) -> &str {
+        self.store.scope()
+    }
+
+    /// Waits for a turn to make one request that holds up to `memory` bytes at a time.
+    pub async fn admit(&self, priority: Priority, memory: u64) -> Permit {
+        self.gate.admit(priority, memory).await
+    }
+
+    pub fn try_admit(&self, priority: Priority, memory: u64) -> Option<Permit> {
+        self.gate.try_admit(priority, memory)
+    }
+
+    pub async fn head(&self, key: &str) -> Result<Option<Meta>> {
+        let _permit = self.admit(Priority::Demand, 0).await;
+        self.persist(&mut Attempts::new(), Kind::Object, || self.store.head(key)).await
+    }
+
+    /// Listings limit their own concurrency, and readers wait for them, so they count as demand.
+    pub async fn list(&self, request: &ListRequest) -> Result<Page> {
+        let kind = if request.limit > 1 { Kind::Page } else { Kind::Probe };
+        let _permit = self.admit(Priority::Demand, if request.limit > 1 { PAGE_MEMORY } else { 0 }).await;
+        self.persist(&mut Attempts::new(), kind, || self.store.list(request)).await
+    }
+
+    /// Repeats a request that is safe to repeat until it is answered, or patience runs out.
+    async fn persist<T, F>(&self, attempts: &mut Attempts, kind: Kind, send: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        loop {
+            let outcome = timeout(REPLY_TIMEOUT.min(self.patience), self.hedge(kind, &send)).await;
+            match outcome.unwrap_or_else(|_| Err(Error::Transient("the store did not answer in time".into()))) {
+                Ok(reply) => return Ok(reply),
+                Err(error) => self.back_off(attempts, error).await?,
+            }
+        }
+    }
+
+    /// Sends a second copy of a request that is unusually slow, and takes whichever reply comes first.
+    async fn hedge<T, F>(&self, kind: Kind, send: &impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let (sent, late_after) = (Instant::now(), self.pace.lock().late_after(kind));
+        let second = async {
+            sleep(late_after).await;
+            while !self.pace.lock().may_hedge() {
+                sleep(late_after).await;
+            }
+            send().await
+        };
+        let reply = tokio::select! {
+            biased;
+            reply = send() => reply,
+            Ok(reply) = second => Ok(reply),
+        }?;
+        self.pace.lock().answered(kind, sent.elapsed());
+        Ok(reply)
+    }
+
+    /// Waits before the next attempt, or gives the error back when there will be none.
+    async fn back_off(&self, attempts: &mut Attempts, error: Error) -> Result<()> {
+        if matches!(error, Error::Throttled(_)) {
+            self.gate.adapt(|concurrency| concurrency.throttled());
+        }
+        if !error.is_retryable() || attempts.progressed.elapsed() >= self.patience {
+            return Err(error);
+        }
+        tracing::debug!("trying again: {error}");
+        let pause = LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.pow(attempts.failures.min(10)));
+        attempts.failures += 1;
+        sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+        Ok(())
+    }
+}
+
+/// The failures since the last progress.
+struct Attempts {
+    failures: u32,
+    progressed: Instant,
+}
+
+impl Attempts {
+    fn new() -> Self {
+        Self { failures: 0, progressed: Instant::now() }
+    }
+}

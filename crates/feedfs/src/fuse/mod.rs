@@ -1,0 +1,65 @@
+//! The kernel adapter: replies, open modes and errno. It decides nothing.
+
+mod mountpoint;
+mod operations;
+mod request;
+
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, anyhow};
+use feedfs_core::fs::{Forgotten, Fs};
+use feedfs_core::namespace::Entry;
+use fuser::{Config, INodeNo, MountOption, Notifier, Session};
+
+pub use mountpoint::{Mountpoint, When};
+pub use operations::CONTROL_LINK;
+
+use self::operations::Adapter;
+
+/// A folder that is mounted, and not yet served.
+pub struct Mounted(Session<Adapter>);
+
+/// `control` is what the control link will point to.
+pub fn mount(fs: Arc<Fs>, forgotten: Forgotten, source: &str, at: &Path, control: &str) -> anyhow::Result<Mounted> {
+    let notifier = Arc::new(OnceLock::new());
+    let mut config = Config::default();
+    config.mount_options = vec![
+        MountOption::FSName(source.into()),
+        MountOption::CUSTOM("subtype=feedfs".into()),
+        MountOption::RO,
+        MountOption::NoAtime,
+    ];
+    // Threads wait for the cache disk, so there are more of them than cores.
+    config.n_threads = Some(std::thread::available_parallelism().map_or(8, |cores| (2 * cores.get()).clamp(8, 32)));
+    let session = Session::new(Adapter::new(fs, control, notifier.clone()), at, &config).map_err(explain)?;
+    let kernel = notifier.get_or_init(|| session.notifier()).clone();
+    std::thread::Builder::new().name("forget".into()).spawn(move || forget(&forgotten, &kernel))?;
+    Ok(Mounted(session))
+}
+
+impl Mounted {
+    /// Returns once the folder has been unmounted.
+    pub fn serve(self) -> anyhow::Result<()> {
+        self.0.run().context("the connection to the kernel failed")
+    }
+}
+
+fn forget(forgotten: &Forgotten, kernel: &Notifier) {
+    for (folder, entries) in forgotten {
+        for file in entries.iter().filter(|entry| matches!(entry, Entry::File(_))) {
+            let _ = kernel.inval_entry(INodeNo(folder.0), file.name().as_ref());
+        }
+    }
+}
+
+fn explain(error: io::Error) -> anyhow::Error {
+    let remedy = match std::fs::OpenOptions::new().read(true).write(true).open("/dev/fuse").map_err(|e| e.kind()) {
+        Err(io::ErrorKind::PermissionDenied) => "this user may not open /dev/fuse; run `sudo chmod 666 /dev/fuse`",
+        Err(_) => "this machine has no FUSE; run `sudo modprobe fuse`, or give the container --device /dev/fuse",
+        Ok(_) if error.kind() == io::ErrorKind::NotFound => "install fusermount3, which is in the package fuse3",
+        Ok(_) => "mounting takes a folder that you can write to, and in a container --cap-add SYS_ADMIN",
+    };
+    anyhow!("cannot mount ({}): {remedy}", error.to_string().trim())
+}

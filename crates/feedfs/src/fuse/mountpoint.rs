@@ -1,0 +1,91 @@
+//! The folder that a bucket is mounted on, as the kernel's mount table shows it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, bail, ensure};
+use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
+
+const KIND: &str = "fuse.feedfs";
+
+pub struct Mountpoint {
+    pub path: PathBuf,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum When {
+    Unused,
+    /// Programs that have files open keep them until the daemon ends.
+    Now,
+}
+
+impl Mountpoint {
+    pub fn new(folder: &Path) -> anyhow::Result<Self> {
+        // Without a trailing slash, resolving the path asks nothing of a daemon that may be dead.
+        let path = folder.components().collect::<PathBuf>().canonicalize();
+        Ok(Self { path: path.with_context(|| format!("cannot use the folder {}", folder.display()))? })
+    }
+
+    /// The type of the topmost file system that is mounted here.
+    fn kind(&self) -> anyhow::Result<Option<String>> {
+        let table = std::fs::read("/proc/self/mounts").context("cannot read the mount table")?;
+        let escape =
+            |byte: &u8| if b" \t\n\\".contains(byte) { format!("\\{byte:03o}").into_bytes() } else { vec![*byte] };
+        let escaped: Vec<u8> = self.path.as_os_str().as_encoded_bytes().iter().flat_map(escape).collect();
+        Ok(table.split(|byte| *byte == b'\n').rev().find_map(|line| {
+            let mut fields = line.split(|byte| *byte == b' ').skip(1);
+            (fields.next()? == escaped).then(|| String::from_utf8_lossy(fields.next().unwrap_or_default()).into_owned())
+        }))
+    }
+
+    pub fn is_feedfs(&self) -> anyhow::Result<bool> {
+        Ok(self.kind()?.as_deref() == Some(KIND))
+    }
+
+    pub fn is_dead(&self) -> bool {
+        matches!(rustix::fs::statfs(&self.path), Err(Errno::NOTCONN))
+    }
+
+    /// Makes sure that the folder can be mounted on, and detaches a mount whose daemon has died.
+    pub fn claim(&self) -> anyhow::Result<()> {
+        let path = self.path.display();
+        while let Some(kind) = self.kind()?.filter(|kind| kind.starts_with("fuse")) {
+            let remedy = if kind == KIND { "feedfs unmount" } else { "fusermount3 -u" };
+            ensure!(
+                self.is_dead(),
+                "{path} is busy: it is already a mount ({kind}); run `{remedy}` on it, or choose another folder"
+            );
+            tracing::warn!("detaching the dead mount on {path}");
+            self.unmount(When::Now)?;
+        }
+        if self.path.read_dir().with_context(|| format!("cannot mount on {path}"))?.next().is_some() {
+            tracing::warn!("{path} is not empty; its files are hidden until it is unmounted");
+        }
+        Ok(())
+    }
+
+    pub fn unmount(&self, when: When) -> anyhow::Result<()> {
+        let (flags, option) =
+            if when == When::Now { (UnmountFlags::DETACH, "-uz") } else { (UnmountFlags::empty(), "-u") };
+        let complaint = match rustix::mount::unmount(&self.path, flags) {
+            Ok(()) => return Ok(()),
+            Err(Errno::PERM) => {
+                let helper =
+                    Command::new("fusermount3").args([option, "--"]).arg(&self.path).env("LC_ALL", "C").output();
+                match helper.context("cannot run fusermount3, which is in the package fuse3")? {
+                    output if output.status.success() => return Ok(()),
+                    output => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+                }
+            }
+            Err(error) => error.to_string(),
+        };
+        let path = self.path.display();
+        if complaint.contains("busy") {
+            bail!(
+                "{path} is busy; close the files in it and leave it (`fuser -vm` shows who is there), then try again"
+            );
+        }
+        bail!("cannot unmount {path}: {complaint}")
+    }
+}

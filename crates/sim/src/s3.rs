@@ -1,0 +1,122 @@
+//! The bucket's S3 face. `s3s` parses the protocol and checks signatures.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use s3s::dto::{self, ETag, ETagCondition, StreamingBlob};
+use s3s::{S3, S3Request, S3Response, S3Result, s3_error};
+
+use crate::link::{Request, Wire};
+use crate::{BUCKET, Bucket, Object};
+
+const PAGE: i32 = 1000;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+
+pub struct Face {
+    pub bucket: Arc<Bucket>,
+    pub wire: Wire,
+}
+
+impl Face {
+    async fn receive(&self, bucket: &str, request: Request) -> S3Result<()> {
+        self.wire.receive(request).await.map_err(|_| s3_error!(SlowDown))?;
+        if bucket == BUCKET { Ok(()) } else { Err(s3_error!(NoSuchBucket)) }
+    }
+
+    fn object(&self, key: &str, condition: Option<&ETagCondition>) -> S3Result<Object> {
+        let object = self.bucket.get(key).ok_or_else(|| s3_error!(NoSuchKey))?;
+        let wanted = condition.and_then(ETagCondition::as_etag);
+        if wanted.is_some_and(|etag| etag.value() != object.etag()) && !self.wire.0.lock().link.faults.ignore_conditions
+        {
+            return Err(s3_error!(PreconditionFailed));
+        }
+        Ok(object)
+    }
+}
+
+#[async_trait]
+impl S3 for Face {
+    async fn head_bucket(&self, req: S3Request<dto::HeadBucketInput>) -> S3Result<S3Response<dto::HeadBucketOutput>> {
+        self.receive(&req.input.bucket, Request::Head).await?;
+        Ok(S3Response::new(Default::default()))
+    }
+
+    async fn head_object(&self, req: S3Request<dto::HeadObjectInput>) -> S3Result<S3Response<dto::HeadObjectOutput>> {
+        self.receive(&req.input.bucket, Request::Head).await?;
+        let object = self.object(&req.input.key, req.input.if_match.as_ref())?;
+        Ok(S3Response::new(dto::HeadObjectOutput {
+            content_length: Some(object.size as i64),
+            content_encoding: object.content_encoding.map(Into::into),
+            e_tag: Some(ETag::Strong(object.etag())),
+            last_modified: Some(object.modified.into()),
+            storage_class: Some(dto::StorageClass::from_static(object.storage_class)),
+            ..Default::default()
+        }))
+    }
+
+    async fn get_object(&self, req: S3Request<dto::GetObjectInput>) -> S3Result<S3Response<dto::GetObjectOutput>> {
+        let input = req.input;
+        self.receive(&input.bucket, Request::Get).await?;
+        let object = self.object(&input.key, input.if_match.as_ref())?;
+        if matches!(object.storage_class, "GLACIER" | "DEEP_ARCHIVE") {
+            return Err(s3_error!(InvalidObjectState));
+        }
+        let asked = input.range.map(|range| range.check(object.size)).transpose()?.map(|r| self.wire.mangle(r));
+        let range = asked.clone().unwrap_or(0..object.size);
+        Ok(S3Response::new(dto::GetObjectOutput {
+            content_length: Some((range.end - range.start) as i64),
+            content_range: asked.map(|range| format!("bytes {}-{}/{}", range.start, range.end - 1, object.size)),
+            content_encoding: object.content_encoding.map(Into::into),
+            e_tag: Some(ETag::Strong(object.etag())),
+            last_modified: Some(object.modified.into()),
+            body: Some(StreamingBlob::wrap(self.wire.body(object, range))),
+            ..Default::default()
+        }))
+    }
+
+    async fn list_objects_v2(
+        &self,
+        req: S3Request<dto::ListObjectsV2Input>,
+    ) -> S3Result<S3Response<dto::ListObjectsV2Output>> {
+        let input = req.input;
+        self.receive(&input.bucket, Request::List).await?;
+        let resumed = input
+            .continuation_token
+            .map(|token| percent_encoding::percent_decode_str(&token).decode_utf8_lossy().into_owned());
+        let after = resumed.or(input.start_after).unwrap_or_default();
+        let limit = input.max_keys.unwrap_or(PAGE).clamp(0, PAGE);
+        let shallow = input.delimiter.as_deref() == Some("/");
+        let listing = self.bucket.list(input.prefix.as_deref().unwrap_or(""), shallow, &after, limit as usize);
+
+        let escape = |key: &str| utf8_percent_encode(key, ESCAPED).to_string();
+        let token = listing.entries.last().filter(|_| listing.truncated).map(|(key, _)| escape(key));
+        let key_count = listing.entries.len() as i32;
+        let (mut contents, mut prefixes) = (Vec::new(), Vec::new());
+        for (key, object) in listing.entries {
+            let key = Some(if input.encoding_type.is_some() { escape(&key) } else { key });
+            match object {
+                Some(object) => contents.push(dto::Object {
+                    key,
+                    size: Some(object.size as i64),
+                    e_tag: Some(ETag::Strong(object.etag())),
+                    last_modified: Some(object.modified.into()),
+                    storage_class: Some(dto::ObjectStorageClass::from_static(object.storage_class)),
+                    ..Default::default()
+                }),
+                None => prefixes.push(dto::CommonPrefix { prefix: key }),
+            }
+        }
+        Ok(S3Response::new(dto::ListObjectsV2Output {
+            name: Some(input.bucket),
+            encoding_type: input.encoding_type,
+            max_keys: Some(limit),
+            key_count: Some(key_count),
+            is_truncated: Some(token.is_some()),
+            next_continuation_token: token,
+            contents: Some(contents),
+            common_prefixes: Some(prefixes),
+            ..Default::default()
+        }))
+    }
+}

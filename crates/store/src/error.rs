@@ -1,0 +1,37 @@
+//! What can go wrong with a request, sorted by what the caller should do about it.
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the object was changed or deleted in the bucket")]
+    Gone,
+    #[error("the object is archived; restore it before reading it")]
+    Archived,
+    #[error("{0}")]
+    Denied(String),
+    #[error("the store asked for fewer requests: {0}")]
+    Throttled(String),
+    /// The same request may well succeed next time.
+    #[error("{0}")]
+    Transient(String),
+    #[error("the bucket is in region {actual}, not {tried}; pass --region {actual}")]
+    WrongRegion { tried: String, actual: String },
+    /// The same request will fail again.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl Error {
+    pub fn is_retryable(&self) -> bool {
+        matches!(self, Self::Throttled(_) | Self::Transient(_))
+    }
+}
+
+/// The innermost cause, which for HTTP errors is the only part that tells a user anything.
+pub(crate) fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(cause) = error.source() {
+        error = cause;
+    }
+    error.to_string()
+}

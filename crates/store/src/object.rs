@@ -1,0 +1,56 @@
+//! Objects and listings, as every store reports them.
+
+use std::fmt;
+
+/// An opaque name for one content of one key, such as an ETag without its quotes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Version(pub String);
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Meta {
+    pub size: u64,
+    /// Seconds since 1970.
+    pub modified: i64,
+    pub version: Version,
+    /// Reading it carries a retrieval fee, or needs a restore first.
+    pub surcharged: bool,
+}
+
+/// One line of a listing: an object, or (without `meta`) a prefix that ends in `/`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Item {
+    pub key: String,
+    pub meta: Option<Meta>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ListFrom {
+    Start,
+    After(String),
+    Token(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct ListRequest {
+    pub prefix: String,
+    /// Every key below the prefix, not only its first level.
+    pub deep: bool,
+    pub from: ListFrom,
+    /// A hint. Only the lack of a token ends a listing.
+    pub limit: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Page {
+    /// Sorted by key, whatever order the store sent them in.
+    pub items: Vec<Item>,
+    /// The store did not send them in byte order.
+    pub disordered: bool,
+    pub next: Option<String>,
+}
