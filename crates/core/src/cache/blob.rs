@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::{Buf, BufMut, Bytes};
+use parking_lot::Mutex;
 
 use super::journal::private_file;
 use super::table::{BLOCK, Record};
@@ -34,6 +35,8 @@ pub struct Blob {
     file: File,
     size: u64,
     fully_reserved: AtomicBool,
+    /// The kernel lets one thread write to a file at a time, and the others would spin.
+    writing: Mutex<()>,
 }
 
 /// The blocks that `bytes` of a file take. A large file also pays for its checksums.
@@ -49,7 +52,7 @@ pub fn full_charge(size: u64) -> u64 {
 impl Blob {
     fn new(volume: &Arc<Volume>, record: Record, file: File, size: u64) -> Self {
         let fully_reserved = AtomicBool::new(record.blocks >= charge(size, size));
-        Self { volume: volume.clone(), record, file, size, fully_reserved }
+        Self { volume: volume.clone(), record, file, size, fully_reserved, writing: Mutex::default() }
     }
 
     pub(super) fn open(volume: &Arc<Volume>, id: Id, size: u64) -> Option<Self> {
@@ -139,8 +142,9 @@ impl Blob {
 
     /// Writes into reserved space. A small file is written whole, and a large one at most `SMALL_FILE` at a time.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(bytes, offset)?;
         let checksum = self.checksum(offset, bytes);
+        let _turn = self.writing.lock();
+        self.file.write_all_at(bytes, offset)?;
         if self.size <= SMALL_FILE {
             let seal = |record: &mut Record| (record.checksum, record.presence) = (checksum, Presence::Verified);
             return self.volume.update(&self.record, Room::ANY, seal).map(drop);

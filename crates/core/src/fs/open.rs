@@ -33,7 +33,7 @@ pub struct Kernel {
 pub enum Opened {
     /// Through the page cache, which keeps its pages between opens.
     Cached,
-    /// Past the page cache, since the cache file has one of its own.
+    /// Past the page cache, since the cache file has one of its own. Reads then arrive as the program made them.
     Direct,
     /// The kernel reads the cache file itself.
     Passthrough(Backing),
@@ -69,8 +69,8 @@ impl Fs {
             return Err(Error::Stale);
         }
         self.namespace.note_use(file.folder());
-        let bypass_ram = file.size() > SMALL_FILE || self.census.exceeds_ram(&self.settings);
-        let blob = bypass_ram.then(|| self.reader.verified_blob(&file)).flatten();
+        let (is_large, beyond_ram) = (file.size() > SMALL_FILE, self.census.exceeds_ram(&self.settings));
+        let blob = (is_large || beyond_ram).then(|| self.reader.verified_blob(&file)).flatten();
 
         let files = &mut *self.files.lock();
         if files.no_open || (files.kernel.no_open && files.passing_through == 0 && self.census.allows_no_open()) {
@@ -91,9 +91,7 @@ impl Fs {
         }
         let mode = match backing {
             Some(Ok(backing)) => Opened::Passthrough(backing),
-            _ if blob.is_some() && files.kernel.direct_mmap && self.census.exceeds_ram(&self.settings) => {
-                Opened::Direct
-            }
+            _ if files.kernel.direct_mmap && (beyond_ram || (is_large && blob.is_none())) => Opened::Direct,
             _ => Opened::Cached,
         };
         files.passing_through += usize::from(matches!(mode, Opened::Passthrough(_)));

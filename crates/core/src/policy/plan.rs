@@ -206,7 +206,9 @@ impl Schedule for Plan {
             return None;
         }
         if !self.is_in_order() {
-            return self.spent.pop_front().map(|file| file as usize);
+            // The last few are kept, for loaders that open each sample twice.
+            let kept = (self.len() / 256).min(8);
+            return (self.spent.len() > kept).then(|| self.spent.pop_front())?.map(|file| file as usize);
         }
         // In name order, what was read last is needed last. Failing that, the end of the dataset is.
         self.spent.pop_back().map(|file| file as usize).or_else(|| {

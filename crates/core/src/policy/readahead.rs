@@ -1,8 +1,9 @@
 //! What to fetch within one large file.
 //!
 //! Reads are grouped into streams, because several threads or the faults of a mapping can share a file. A stream earns
-//! a window as long as what it has read. The whole file is wanted once it is being read from its start, or once enough
-//! of it has been read anywhere.
+//! a window as long as what it has read, and a new one is expected to run as far as the last few did. So scattered
+//! reads fetch at most three times themselves. The whole file is wanted once it is being read from its start, or once
+//! enough of it has been read anywhere.
 
 use std::ops::Range;
 
@@ -10,14 +11,16 @@ use crate::{KIB, MIB};
 
 const STREAMS: usize = 16;
 /// The kernel's requests arrive a little out of order.
-const SLACK: u64 = 512 * KIB;
-/// Below this, a run is one random read that the kernel cut into pieces.
-const RUN: u64 = MIB;
+const SLACK: u64 = 256 * KIB;
+/// Fetches begin and end on disk blocks, which is how their space is counted.
+const ALIGNMENT: u64 = 4 * KIB;
+const FIRST_FETCH: u64 = MIB;
 const LONGEST_WINDOW: u64 = 256 * MIB;
-/// The kernel asks for less than this when a program reads only a header.
-const BULK_READ: u64 = 64 * KIB;
+/// A first read that is shorter than this is after a header.
+const BULK_READ: u64 = 128 * KIB;
+const BULK_WINDOW: u64 = 8 * MIB;
 /// Reading 1/DENSE of a file is taken to mean that the rest will follow.
-const DENSE: u64 = 25;
+const DENSE: u64 = 64;
 /// Bytes that may be fetched for each byte read, once the whole file is wanted.
 const FILL_RATIO: u64 = 64;
 
@@ -31,7 +34,7 @@ pub struct Readahead {
 
 #[derive(Debug, PartialEq)]
 pub struct Advice {
-    /// Holds the read itself.
+    /// What to fetch at once, if any of the read itself is missing. It holds the read.
     pub now: Range<u64>,
     pub soon: Range<u64>,
 }
@@ -45,38 +48,53 @@ impl Readahead {
         self.served
     }
 
-    pub fn streams(&self) -> u64 {
-        self.streams.iter().filter(|stream| stream.end - stream.start >= RUN).count().max(1) as u64
-    }
-
     /// How much of the file may be fetched in all, wherever the reader is.
     pub fn fill_allowance(&self) -> u64 {
         if self.whole { self.served.saturating_mul(FILL_RATIO) } else { 0 }
     }
 
-    pub fn read(&mut self, read: &Range<u64>) -> Advice {
+    /// `room` is how many bytes all streams together may be ahead.
+    pub fn read(&mut self, read: &Range<u64>, room: u64) -> Advice {
         let length = read.end - read.start;
         self.served += length;
-        let follows = |stream: &Range<u64>| read.start >= stream.start && read.start.abs_diff(stream.end) <= SLACK;
-        let stream = match self.streams.iter().rposition(follows).map(|at| self.streams.remove(at)) {
-            Some(stream) => stream.start..stream.end.max(read.end),
-            None => read.clone(),
+        let slack = SLACK.min(4 * length);
+        let follows = |stream: &Range<u64>| read.end + slack >= stream.start && read.start <= stream.end + slack;
+        let found = self.streams.iter().rposition(follows);
+        // Streams that take turns have not ended, so their lengths say nothing of where this one will.
+        let (goes_on, alternates) = (found.is_some(), found.is_some_and(|at| at + 1 < self.streams.len()));
+        let stream = found.map(|at| self.streams.remove(at));
+        // memmove copies large blocks from their end, and so faults a mapping in backwards.
+        let backwards = stream.as_ref().is_some_and(|old| read.start < old.start);
+        let stream = stream.map_or(read.clone(), |old| old.start.min(read.start)..old.end.max(read.end));
+        let run = (stream.end - stream.start).min(self.served);
+        let usual_run = self.streams.iter().rev().take(2).map(|other| other.end - other.start).min().unwrap_or(0);
+        self.whole |= (stream.start == 0 && run > FIRST_FETCH) || self.served > FIRST_FETCH.max(self.size / DENSE);
+
+        let window = match run {
+            _ if self.whole && run > FIRST_FETCH.max(usual_run) => (4 * run).max(BULK_WINDOW),
+            _ if stream.start == 0 && length >= BULK_READ => BULK_WINDOW.saturating_sub(run),
+            _ if stream.start == 0 => FIRST_FETCH.saturating_sub(run),
+            _ if goes_on && (run > usual_run || alternates) => 2 * run,
+            _ => usual_run.saturating_sub(run),
         };
         if self.streams.len() == STREAMS {
             self.streams.remove(0);
         }
         self.streams.push(stream.clone());
+        let long_streams = self.streams.iter().rev().take(4).filter(|other| other.end - other.start > FIRST_FETCH);
+        let window = window.min(LONGEST_WINDOW).min(room / long_streams.count().max(1) as u64);
 
-        let run = (stream.end - stream.start).min(self.served);
-        self.whole |= (stream.start == 0 && run >= RUN) || self.served >= RUN.max(self.size / DENSE);
-        let (now, window) = match run {
-            _ if self.whole => (read.end.max(read.start + RUN), (4 * run).max(8 * MIB)),
-            _ if stream.start == 0 => (read.end.max(RUN), if length >= BULK_READ { 8 * MIB - stream.end } else { 0 }),
-            RUN.. => (read.end, run),
-            _ => (read.end, 0),
-        };
-        let soon = stream.end..self.size.min(stream.end + window.min(LONGEST_WINDOW));
-        Advice { now: read.start..now.min(self.size), soon }
+        let align = |start: u64, end: u64| start - start % ALIGNMENT..end.next_multiple_of(ALIGNMENT).min(self.size);
+        if backwards {
+            let from = stream.start.saturating_sub(window.min(BULK_WINDOW));
+            let now = align(from.max(read.end.saturating_sub(FIRST_FETCH)).min(read.start), read.end);
+            return Advice {
+                now,
+                soon: align(if window > FIRST_FETCH { from - from % FIRST_FETCH } else { from }, stream.start),
+            };
+        }
+        let now = align(read.start, read.end.max(read.start + FIRST_FETCH.min(length + window)));
+        Advice { now, soon: align(stream.end, stream.end + window) }
     }
 }
 
@@ -86,30 +104,62 @@ mod tests {
 
     const SIZE: u64 = 2048 * MIB;
 
+    /// Reads `count` places, each in `steps` reads of `length`. Returns the bytes fetched and the reads that waited.
+    fn scatter(file: &mut Readahead, count: u64, steps: u64, length: u64) -> (u64, u64) {
+        let (mut fetched, mut waits) = (0, 0);
+        for place in (0..count).map(|place| (count - place) * (SIZE / (count + 1) / ALIGNMENT * ALIGNMENT)) {
+            let mut have = place;
+            for start in (0..steps).map(|step| place + step * length) {
+                let advice = file.read(&(start..start + length), u64::MAX);
+                waits += u64::from(start + length > have);
+                have = have.max(advice.soon.end).max(advice.now.end);
+            }
+            fetched += have - place;
+        }
+        (fetched, waits)
+    }
+
     #[test]
     fn a_header_starts_nothing_large() {
         let mut file = Readahead::new(SIZE);
-        let advice = file.read(&(0..16 * KIB));
-        assert_eq!((advice.now, advice.soon.is_empty(), file.fill_allowance()), (0..MIB, true, 0));
+        let advice = file.read(&(0..512), u64::MAX);
+        assert_eq!((advice.now, advice.soon.end, file.fill_allowance()), (0..MIB, MIB, 0));
     }
 
     #[test]
     fn reading_on_from_the_start_wants_the_whole_file() {
         let mut file = Readahead::new(SIZE);
-        assert_eq!(file.read(&(0..128 * KIB)).soon.end, 8 * MIB);
-        (1..256).for_each(|step| drop(file.read(&(step * 128 * KIB..(step + 1) * 128 * KIB))));
+        assert_eq!(file.read(&(0..MIB), u64::MAX).soon.end, 8 * MIB);
+        (1..32).for_each(|step| drop(file.read(&(step * MIB..(step + 1) * MIB), u64::MAX)));
         assert!(file.fill_allowance() >= SIZE);
     }
 
     #[test]
-    fn scattered_reads_fetch_only_themselves_until_they_are_dense() {
-        let mut file = Readahead::new(SIZE);
-        let read = |step: u64| (step * 2 + 1) * MIB..(step * 2 + 1) * MIB + 128 * KIB;
-        for step in 0..480 {
-            let advice = file.read(&read(step));
-            assert!(advice.now == read(step) && advice.soon.is_empty());
+    fn reading_one_percent_fetches_at_most_three_however_it_is_cut() {
+        for (steps, length) in [(1, 4 * KIB), (1, 100 * KIB), (2, 64 * KIB), (50, 4 * KIB), (3, MIB), (160, 128 * KIB)]
+        {
+            let (mut file, count) = (Readahead::new(SIZE), SIZE / 100 / (steps * length));
+            let (fetched, waits) = scatter(&mut file, count, steps, length);
+            assert!(fetched <= SIZE * 3 / 100 && file.fill_allowance() == 0, "{steps} x {length}: {fetched}");
+            assert!(waits <= count + 3, "{steps} x {length}: {waits} waits in {count} places");
         }
-        (480..700).for_each(|step| drop(file.read(&read(step))));
+    }
+
+    #[test]
+    fn a_stream_may_run_backwards() {
+        let (mut file, mut have, mut waits) = (Readahead::new(SIZE), 100 * MIB, 0);
+        for start in (1..=128).map(|step| 100 * MIB - step * 64 * KIB) {
+            let advice = file.read(&(start..start + 64 * KIB), u64::MAX);
+            waits += u32::from(start < have);
+            have = have.min(advice.soon.start).min(advice.now.start);
+        }
+        assert_eq!(waits, 2);
+    }
+
+    #[test]
+    fn dense_reads_want_the_whole_file() {
+        let mut file = Readahead::new(SIZE);
+        scatter(&mut file, 40, 1, MIB);
         assert!(file.fill_allowance() >= SIZE);
     }
 
@@ -118,8 +168,8 @@ mod tests {
         let mut file = Readahead::new(100 * SIZE);
         for step in 0..32 {
             for start in (1..5).map(|stream| stream * SIZE + step * 128 * KIB) {
-                let soon = file.read(&(start..start + 128 * KIB)).soon;
-                assert_eq!(soon.end - soon.start, if step < 7 { 0 } else { (step + 1) * 128 * KIB });
+                let soon = file.read(&(start..start + 128 * KIB), u64::MAX).soon;
+                assert!(step < 2 || soon.end - soon.start >= step * 128 * KIB, "{step}: {soon:?}");
             }
         }
     }

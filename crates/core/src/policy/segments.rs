@@ -10,11 +10,11 @@ use std::hash::{BuildHasher, RandomState};
 
 use feedfs_store::{Item, ListFrom, Page};
 
-use super::split::Alphabet;
+use super::split::Guesser;
 use crate::Time;
 
 const IN_FLIGHT: usize = 32;
-const GUESSES_PER_PAGE: usize = 6;
+const GUESSES_PER_PAGE: usize = 3;
 /// Guessing stops while requests outnumber full pages by more than this.
 const WASTE: f64 = 2.2;
 const FREE_GUESSES: usize = 6;
@@ -42,7 +42,7 @@ struct Segment<T> {
 pub struct Segments<T> {
     segments: VecDeque<Segment<T>>,
     hasher: RandomState,
-    alphabet: Alphabet,
+    guesser: Guesser,
     prefix_length: usize,
     may_split: bool,
     disordered: bool,
@@ -57,7 +57,7 @@ impl<T> Segments<T> {
         Self {
             segments: [Segment::new(0, String::new(), ListFrom::Start)].into(),
             hasher: RandomState::new(),
-            alphabet: Alphabet::default(),
+            guesser: Guesser::default(),
             prefix_length: prefix.len(),
             may_split,
             disordered: false,
@@ -104,7 +104,7 @@ impl<T> Segments<T> {
         if let (None, Some(first)) = (&segment.opening, page.items.first()) {
             let mut hashes: Vec<_> = page.items.iter().map(|item| self.hasher.hash_one(&item.key)).collect();
             hashes.sort_unstable();
-            self.may_split &= first.key >= segment.start;
+            self.disordered |= first.key < segment.start;
             segment.opening = Some((hashes, first.key.clone()));
         }
         segment.state = State::Arrived(page, asked);
@@ -179,9 +179,9 @@ impl<T> Segments<T> {
             return;
         }
         let keys: Vec<_> = items.iter().map(|item| item.key.as_str()).collect();
-        self.alphabet.learn(&keys);
+        self.guesser.learn(&keys);
         let bound = self.segments.get(at + 1).map(|next| next.start.as_str());
-        for start in self.alphabet.guesses(&keys, bound, self.prefix_length, count).into_iter().rev() {
+        for start in self.guesser.guesses(&keys, bound, self.prefix_length, count).into_iter().rev() {
             self.segments.insert(at + 1, Segment::new(self.created, start.clone(), ListFrom::After(start)));
             self.created += 1;
         }

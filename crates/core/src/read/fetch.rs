@@ -13,6 +13,7 @@ use super::Object;
 use super::object::State;
 use super::pieces::Place;
 use crate::cache::Room;
+use crate::policy::readahead::Advice;
 use crate::transfer::{Permit, Priority};
 use crate::{Error, MIB, Result, SMALL_FILE};
 
@@ -54,7 +55,9 @@ impl Object {
         if self.is_small() {
             return;
         }
-        let (advice, reader) = (state.readahead.read(read), &self.reader);
+        let reader = &self.reader;
+        let room = if state.in_memory { reader.memory.share() } else { u64::MAX };
+        let Advice { now, soon } = state.readahead.read(read, room.min(reader.ahead_limit));
         if state.pieces.is_all_on_disk(self.meta.size) {
             return;
         }
@@ -65,11 +68,8 @@ impl Object {
         state.wanted_whole |= reader.whole_files && reader.cache.can_hold(self.id, self.meta.size);
         if state.pieces.first_gap(read).is_some() {
             state.fill_from = read.end;
-            self.demand(state, &advice.now);
+            self.demand(state, &now);
         }
-        let room = if state.in_memory { reader.memory.share() / state.readahead.streams() } else { u64::MAX };
-        let soon =
-            advice.soon.start..advice.soon.end.min(advice.soon.start.saturating_add(room.min(reader.ahead_limit)));
         state.soon.retain(|earlier| earlier.end < soon.start || soon.end < earlier.start);
         state.soon.truncate(STREAMS - 1);
         state.soon.push_front(soon);

@@ -1,0 +1,172 @@
+use std::fs::{self, OpenOptions};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+use feedfs_core::cache::{Cache, Presence, Room};
+use feedfs_core::{CacheSize, Settings};
+use feedfs_store::{Meta, Version};
+
+use crate::harness::{MIB, World, eventually, files_below, shuffled};
+
+fn limit(bytes: u64) -> impl Fn(&mut Settings) {
+    move |settings| (settings.cache_size, settings.epoch_eviction) = (CacheSize::Bytes(bytes), false)
+}
+
+fn disk_use(world: &World) -> u64 {
+    world.cache_files().iter().filter_map(|path| path.metadata().ok()).map(|found| found.blocks() * 512).sum()
+}
+
+fn flip(path: &Path, offset: u64) {
+    let (file, mut byte) = (OpenOptions::new().read(true).write(true).open(path).unwrap(), [0]);
+    file.read_exact_at(&mut byte, offset).unwrap();
+    file.write_all_at(&[byte[0] ^ 1], offset).unwrap();
+}
+
+fn resize(path: &Path, length: impl Fn(u64) -> u64) {
+    let file = OpenOptions::new().write(true).open(path).unwrap();
+    file.set_len(length(file.metadata().unwrap().len())).unwrap();
+}
+
+#[tokio::test]
+async fn a_remount_fetches_only_what_changed() {
+    let world = World::new(&["{20}=1KB..9MB"]);
+    world.epoch(&world.mount().await, &world.keys("")).await;
+    world.put("07", "changed");
+    world.epoch(&world.mount().await, &world.keys("")).await;
+    assert_eq!(world.quiet().await.bytes, 7);
+    assert_eq!(world.data_files().len(), 20, "the old version is dropped");
+}
+
+#[tokio::test]
+async fn damage_between_mounts_costs_time_only() {
+    type Damage = (&'static str, fn(&Path));
+    let data: [Damage; 6] = [
+        ("altered", |path| flip(path, path.metadata().unwrap().len() - 1)),
+        ("cut", |path| resize(path, |length| length / 2)),
+        ("lengthened", |path| resize(path, |length| length + 1)),
+        ("emptied", |path| resize(path, |_| 0)),
+        ("deleted", |path| fs::remove_file(path).unwrap()),
+        ("zeroed by a power cut", |path| fs::write(path, vec![0; path.metadata().unwrap().len() as usize]).unwrap()),
+    ];
+    for (what, damage) in data {
+        for target in ["data", "sums", "journal"] {
+            let world = World::new(&["small{2}=100KB", "large=5MB"]);
+            world.epoch(&world.mount().await, &world.keys("")).await;
+            let victims = match target {
+                "data" => world.data_files(),
+                _ => world.cache_files().into_iter().filter(|path| path.to_str().unwrap().ends_with(target)).collect(),
+            };
+            assert!(!victims.is_empty());
+            victims.iter().for_each(|path| damage(path));
+            world.epoch(&world.mount().await, &world.keys("")).await;
+            assert!(target != "data" || world.sim.take_counters().gets >= 3, "{target} {what}");
+            world.epoch(&world.mount().await, &world.keys("")).await;
+            assert_eq!(world.sim.take_counters().gets, 0, "{target} {what} was not repaired");
+        }
+    }
+}
+
+#[tokio::test]
+async fn swapped_files_are_noticed() {
+    let world = World::new(&["{2}=100KB"]);
+    world.epoch(&world.mount().await, &world.keys("")).await;
+    let paths = world.data_files();
+    let contents = [fs::read(&paths[1]).unwrap(), fs::read(&paths[0]).unwrap()];
+    paths.iter().zip(contents).for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+    world.epoch(&world.mount().await, &world.keys("")).await;
+}
+
+#[tokio::test]
+async fn files_that_the_journal_lost_are_swept_away() {
+    let world = World::new(&["{5}=5MB"]);
+    world.epoch(&world.mount().await, &world.keys("")).await;
+    fs::remove_file(world.cache_files().iter().find(|path| path.ends_with("journal")).unwrap()).unwrap();
+    let _mount = world.mount().await;
+    eventually("only the journal is left", || world.cache_files().len() == 1).await;
+}
+
+#[tokio::test]
+async fn the_folder_may_be_emptied_under_a_mount() {
+    let world = World::new(&["{4}=1MB..6MB"]);
+    let mount = world.mount().await;
+    world.epoch(&mount, &world.keys("")).await;
+    while fs::remove_dir_all(world.cache.path()).is_err() {}
+    world.epoch(&mount, &world.keys("")).await;
+    world.epoch(&mount, &world.keys("")).await;
+    assert_eq!(world.data_files().len(), 4);
+}
+
+#[tokio::test]
+async fn lru_evicts_the_oldest_and_spares_open_files() {
+    let world = World::new(&["{6}=1MB"]);
+    let mount = world.mount_with(limit(3 * MIB + 100_000)).await;
+    let open = mount.open_path("0").await.unwrap();
+    open.read(0..1).await.unwrap();
+    for key in ["1", "2", "1", "3"] {
+        world.check(&mount, key).await;
+        world.quiet().await;
+    }
+    for (key, gets) in [("0", 0), ("1", 0), ("3", 0), ("2", 1)] {
+        world.check(&mount, key).await;
+        assert_eq!(world.sim.take_counters().gets, gets, "{key}");
+    }
+}
+
+#[tokio::test]
+async fn a_file_larger_than_the_cache_is_read_once() {
+    let world = World::new(&["big=200MB"]);
+    let mount = world.mount_with(limit(20 * MIB)).await;
+    world.check(&mount, "big").await;
+    assert!(disk_use(&world) <= 20 * MIB);
+    assert!(world.quiet().await.bytes <= 220_000_000);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn mounts_share_one_folder_and_one_limit() {
+    let world = World::new(&["{150}=1KB..600KB", "large{3}=5MB"]);
+    let (one, two) = (world.mount_with(limit(16 * MIB)).await, world.mount_with(limit(16 * MIB)).await);
+    world.check(&one, "large0").await;
+    world.sim.take_counters();
+    world.check(&two, "large0").await;
+    assert_eq!(world.sim.take_counters().gets, 0);
+    for seed in 0..6 {
+        let orders = [shuffled(&world.keys(""), seed), shuffled(&world.keys(""), seed + seed % 2)];
+        tokio::join!(world.epoch(&one, &orders[0]), world.epoch(&two, &orders[1]));
+        assert!(disk_use(&world) <= 16 * MIB + 300_000, "{}", disk_use(&world));
+    }
+}
+
+#[tokio::test]
+async fn several_folders_share_the_files() {
+    let world = World::new(&["{100}=1KB"]);
+    let folders = [world.cache.path().join("a"), world.cache.path().join("b")];
+    world.epoch(&world.mount_with(|settings| settings.cache_dirs = folders.to_vec()).await, &world.keys("")).await;
+    assert!(folders.iter().all(|folder| files_below(folder).len() > 20));
+    let reversed = folders.iter().rev().cloned().collect();
+    world.epoch(&world.mount_with(|settings| settings.cache_dirs = reversed).await, &world.keys("")).await;
+    assert_eq!(world.sim.take_counters().gets, 0);
+}
+
+#[tokio::test]
+async fn files_are_private_and_versioned() {
+    let world = World::new(&["a=1KB", "b=5MB"]);
+    world.epoch(&world.mount().await, &world.keys("")).await;
+    assert_eq!(world.cache_files().len(), 4);
+    for path in world.cache_files() {
+        assert!(path.to_str().unwrap().contains("/feedfs-v1-"));
+        assert_eq!((path.metadata().unwrap().mode() | path.parent().unwrap().metadata().unwrap().mode()) & 0o077, 0);
+    }
+}
+
+#[test]
+fn another_identity_finds_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let open = |scope| Cache::open(scope, &[folder.path().into()], CacheSize::Auto).unwrap();
+    let meta = Meta { size: 2, modified: 0, version: Version("v".into()), surcharged: false };
+    let first = open("alice");
+    first.reserve(first.id("key", &meta), 2, 2, Room::ANY).unwrap().write(0, b"hi").unwrap();
+    for (scope, expected) in [("alice", Presence::Complete), ("bob", Presence::Absent)] {
+        let cache = open(scope);
+        assert_eq!(cache.presence(cache.id("key", &meta)), expected);
+    }
+}

@@ -1,0 +1,188 @@
+use std::ops::{Deref, Range};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use feedfs_core::fs::Fs;
+use feedfs_core::namespace::{Entry, Ino};
+use feedfs_core::{Result, Settings, Ttl};
+use feedfs_sim::{Access, Bucket, Counters, Link, Object, Sim};
+use feedfs_store::{S3Options, Source};
+use futures::StreamExt;
+use tempfile::TempDir;
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+
+pub struct World {
+    pub sim: Sim,
+    pub cache: TempDir,
+}
+
+impl World {
+    pub fn new(datasets: &[&str]) -> Self {
+        let bucket = Bucket::new(datasets.iter().map(|text| text.parse().unwrap()).collect());
+        Self { sim: Sim::start(bucket, Link::default(), Access::Anonymous).unwrap(), cache: TempDir::new().unwrap() }
+    }
+
+    pub fn put(&self, key: &str, bytes: impl AsRef<[u8]>) {
+        self.sim.bucket.put(key, Object::new(bytes.as_ref().to_vec()));
+    }
+
+    pub fn bytes(&self, key: &str) -> Vec<u8> {
+        let object = self.sim.bucket.get(key).unwrap();
+        object.bytes(0..object.size)
+    }
+
+    pub fn keys(&self, prefix: &str) -> Vec<String> {
+        self.sim.bucket.generated_keys().filter(|key| key.starts_with(prefix)).collect()
+    }
+
+    /// A mount that fetches only what is read, and never checks a name twice.
+    pub async fn mount(&self) -> Mount {
+        self.mount_with(|_| {}).await
+    }
+
+    pub async fn mount_with(&self, change: impl FnOnce(&mut Settings)) -> Mount {
+        self.mount_source("s3://sim", change).await
+    }
+
+    pub async fn mount_source(&self, source: &str, change: impl FnOnce(&mut Settings)) -> Mount {
+        let source: Source = source.parse().unwrap();
+        let options = S3Options { endpoint_url: Some(self.sim.endpoint()), anonymous: true, ..S3Options::default() };
+        let store = feedfs_store::connect(&source, &options).await.unwrap();
+        let cache_dirs = vec![self.cache.path().into()];
+        let mut settings = Settings { cache_dirs, ttl: Ttl::FOREVER, prefetch: false, ..Settings::default() };
+        change(&mut settings);
+        self.sim.take_counters();
+        Mount(Fs::new(store, source.prefix(), settings).unwrap().0)
+    }
+
+    /// The counts since the last call, once requests have stopped.
+    pub async fn quiet(&self) -> Counters {
+        let mut total = Counters::default();
+        loop {
+            tokio::time::sleep(Duration::from_millis(400)).await;
+            let more = self.sim.take_counters();
+            if more == Counters::default() {
+                return total;
+            }
+            total.lists += more.lists;
+            total.heads += more.heads;
+            total.gets += more.gets;
+            total.bytes += more.bytes;
+            total.faults += more.faults;
+        }
+    }
+
+    pub async fn check(&self, mount: &Mount, key: &str) {
+        assert!(mount.read_all(key).await.unwrap() == self.bytes(key), "{key} has wrong bytes");
+    }
+
+    pub async fn epoch(&self, mount: &Mount, keys: &[String]) {
+        futures::stream::iter(keys).for_each_concurrent(8, |key| self.check(mount, key)).await;
+    }
+
+    pub fn cache_files(&self) -> Vec<PathBuf> {
+        files_below(self.cache.path())
+    }
+
+    /// The files that hold objects' bytes.
+    pub fn data_files(&self) -> Vec<PathBuf> {
+        self.cache_files().into_iter().filter(|path| path.file_name().unwrap().len() == 40).collect()
+    }
+}
+
+pub fn files_below(folder: &Path) -> Vec<PathBuf> {
+    let paths = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.flat_map(|path| if path.is_dir() { files_below(&path) } else { vec![path] }).collect()
+}
+
+pub fn shuffled(keys: &[String], seed: u64) -> Vec<String> {
+    let mut keys = keys.to_vec();
+    fastrand::Rng::with_seed(seed).shuffle(&mut keys);
+    keys
+}
+
+pub async fn eventually(what: &str, condition: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < Duration::from_secs(30), "never happened: {what}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+pub struct Mount(Arc<Fs>);
+
+impl Deref for Mount {
+    type Target = Arc<Fs>;
+
+    fn deref(&self) -> &Arc<Fs> {
+        &self.0
+    }
+}
+
+/// Makes the calls that the kernel would.
+impl Mount {
+    pub async fn find(&self, path: &str) -> Result<Entry> {
+        let mut entry = self.entry(Ino::ROOT)?;
+        for name in path.split('/').filter(|name| !name.is_empty()) {
+            entry = self.lookup(entry.ino(), name).await?;
+        }
+        Ok(entry)
+    }
+
+    pub async fn open_path(&self, path: &str) -> Result<OpenFile> {
+        let ino = self.find(path).await?.ino();
+        self.open(ino, |_| Err(std::io::ErrorKind::Unsupported.into()))?;
+        Ok(OpenFile { fs: self.0.clone(), ino })
+    }
+
+    pub async fn read_all(&self, path: &str) -> Result<Vec<u8>> {
+        let file = self.open_path(path).await?;
+        file.read(0..self.file(file.ino)?.size()).await
+    }
+
+    /// Names, with a "/" after each folder's.
+    pub async fn list(&self, path: &str) -> Vec<String> {
+        let handle = self.open_folder();
+        let entries = self.folder_entries(self.find(path).await.unwrap().ino(), handle, true).unwrap();
+        let mut names = Vec::new();
+        while let batch @ [_, ..] = &entries.from(names.len(), 700).await.unwrap()[..] {
+            let slash = |entry: &Entry| if matches!(entry, Entry::Folder(_)) { "/" } else { "" };
+            names.extend(batch.iter().map(|entry| format!("{}{}", entry.name(), slash(entry))));
+        }
+        self.release_folder(handle);
+        names
+    }
+
+    pub async fn walk(&self, path: &str) -> Vec<String> {
+        let mut keys = Vec::new();
+        for name in self.list(path).await {
+            let key = format!("{path}{name}");
+            keys.extend(if name.ends_with('/') { Box::pin(self.walk(&key)).await } else { vec![key] });
+        }
+        keys
+    }
+}
+
+pub struct OpenFile {
+    fs: Arc<Fs>,
+    pub ino: Ino,
+}
+
+impl OpenFile {
+    pub async fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        for start in range.clone().step_by(128 << 10) {
+            bytes.extend_from_slice(&self.fs.read(self.ino, start..range.end.min(start + 128 * KIB)).await?.concat());
+        }
+        Ok(bytes)
+    }
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        self.fs.release(self.ino);
+    }
+}

@@ -1,0 +1,11 @@
+//! The file system against the simulated bucket, with no kernel, and its policies against models.
+
+mod cache;
+mod eviction;
+mod faults;
+mod freshness;
+mod harness;
+mod names;
+mod prefetch;
+mod ranges;
+mod segments;
