@@ -12,6 +12,22 @@ pub enum Error {
     IsFolder,
     #[error("the file was changed or deleted in the bucket")]
     Stale,
+    #[error("it exists already")]
+    Exists,
+    #[error("the folder is not empty")]
+    NotEmpty,
+    #[error("the name is too long")]
+    NameTooLong,
+    #[error("the file is larger than the bucket allows")]
+    TooLarge,
+    #[error("that makes no sense for this file")]
+    Invalid,
+    #[error("the link leaves the mount")]
+    LeavesMount,
+    #[error("the mount is read-only")]
+    ReadOnly,
+    #[error("the staging disk is full")]
+    DiskFull,
     #[error("the cache has no room for it")]
     NoRoom,
     #[error("the listing was stopped before it ended")]
@@ -20,6 +36,27 @@ pub enum Error {
     Store(feedfs_store::Error),
     #[error("{0}")]
     Local(String),
+}
+
+impl Error {
+    /// Whether trying again later could help.
+    pub(crate) fn may_pass(&self) -> bool {
+        matches!(self, Self::Store(error) if error.is_retryable())
+    }
+
+    pub(crate) fn conflict_as(self, meaning: Self) -> Self {
+        if matches!(self, Self::Store(feedfs_store::Error::Conflict)) { meaning } else { self }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded => Self::DiskFull,
+            std::io::ErrorKind::FileTooLarge => Self::TooLarge,
+            _ => Self::Local(format!("the staging disk failed: {error}")),
+        }
+    }
 }
 
 impl From<feedfs_store::Error> for Error {

@@ -22,6 +22,12 @@ impl Filter {
         rules.iter().map(compile).collect::<Result<_, _>>().map(Self)
     }
 
+    /// Accepts only what matches one of the patterns.
+    pub fn only(patterns: &[String]) -> Result<Self, glob::PatternError> {
+        let includes = patterns.iter().cloned().map(Rule::Include);
+        Self::new(&[Rule::Exclude("*".into())].into_iter().chain(includes).collect::<Vec<_>>())
+    }
+
     pub fn accepts(&self, path: &str) -> bool {
         self.0.iter().rev().find(|(pattern, _)| pattern.matches(path)).is_none_or(|(_, included)| *included)
     }

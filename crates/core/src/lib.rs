@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! fs                   file operations
-//! prefetch             fetching across files
+//! prefetch · write     fetching across files · bytes out
 //! read · namespace     bytes in · what exists
 //! cache · transfer     bytes on local disk · one scheduler for all requests
 //! policy               pure decisions: no I/O, time passed in
@@ -17,12 +17,15 @@ mod machine;
 pub mod namespace;
 pub mod policy;
 pub mod prefetch;
+mod private;
 mod read;
 mod settings;
 pub mod transfer;
+mod write;
 
 pub use clock::{Time, Ttl};
 pub use error::{Error, Result};
+pub use machine::is_in_ram;
 pub use settings::{CacheSize, Settings};
 
 const KIB: u64 = 1 << 10;

@@ -1,4 +1,4 @@
-//! How much RAM there is.
+//! How much RAM there is, and what is kept in it.
 
 use std::fs::read_to_string;
 use std::path::Path;
@@ -19,4 +19,11 @@ pub fn memory() -> u64 {
         }
     }
     least
+}
+
+/// Whether a folder, which need not exist yet, is on tmpfs.
+pub fn is_in_ram(folder: &Path) -> bool {
+    const TMPFS: i64 = 0x0102_1994;
+    let folder = std::path::absolute(folder).unwrap_or_default();
+    folder.ancestors().find_map(|path| rustix::fs::statfs(path).ok()).is_some_and(|disk| disk.f_type == TMPFS)
 }

@@ -19,6 +19,15 @@ pub struct Settings {
     pub cache_file_for_range_read: bool,
     pub ttl: Ttl,
     pub read_only: bool,
+    /// Where written bytes wait until the bucket has them.
+    pub staging_dir: PathBuf,
+    /// Patterns for the files whose close does not wait for the upload.
+    pub write_back: Vec<String>,
+    /// How long appended bytes wait while their file stays open.
+    pub log_interval: Duration,
+    /// Links to an absolute path below this stay inside the mount.
+    pub mountpoint: Option<PathBuf>,
+    pub allow_outside_links: bool,
     /// Fetch other files of a dataset before they are asked for.
     pub prefetch: bool,
     pub prefetch_limit: u64,
@@ -40,6 +49,11 @@ impl Default for Settings {
             cache_file_for_range_read: false,
             ttl: Ttl(Duration::from_secs(60)),
             read_only: false,
+            staging_dir: std::env::temp_dir(),
+            write_back: vec!["events.out.tfevents.*".into()],
+            log_interval: Duration::from_secs(25),
+            mountpoint: None,
+            allow_outside_links: false,
             prefetch: true,
             prefetch_limit: u64::MAX,
             epoch_eviction: true,

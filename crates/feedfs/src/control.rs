@@ -31,6 +31,7 @@ const REPORT_EVERY: Duration = Duration::from_millis(100);
 pub enum Request {
     Warm { paths: Vec<String>, rules: Vec<Rule> },
     Order { paths: Vec<String> },
+    Drain,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -103,6 +104,7 @@ async fn carry_out(fs: &Fs, line: String, report: &watch::Sender<Option<Progress
             let brief = |progress: &Progress| Progress { failures: Vec::new(), ..*progress };
             Ok(fs.warm(files, |progress| drop(report.send_replace(Some(brief(progress))))).await)
         }
+        Request::Drain => Ok(Progress { failures: fs.drain().await, ..Progress::default() }),
         Request::Order { paths } => {
             let files = paths.len() as u64;
             let failures = fs.announce(paths).await;

@@ -1,6 +1,7 @@
 //! The life of a mount's process: connect, mount, serve, and unmount on a signal.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use feedfs_core::Settings;
@@ -10,7 +11,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::control::Server;
-use crate::fuse::{self, Mountpoint, When};
+use crate::fuse::{self, Mountpoint, Proc, When};
 
 /// Threads that write to the cache disk.
 const DISK_THREADS: usize = 16;
@@ -37,10 +38,11 @@ impl Mount {
 
     async fn serve(self, ready: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
         self.refuse_loops()?;
-        let Self { source, s3, settings, at } = self;
+        let Self { source, s3, mut settings, at } = self;
+        settings.mountpoint = Some(at.path.clone());
         at.claim()?;
         let store = feedfs_store::connect(&source, &s3).await.with_context(|| format!("cannot mount {source}"))?;
-        let (fs, forgotten) = Fs::new(store, source.prefix(), settings)?;
+        let (fs, forgotten) = Fs::new(store, source.prefix(), settings, Arc::new(Proc)).await?;
         let control = Server::bind().context("cannot open the control socket")?;
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let mut hangup = signal(SignalKind::hangup())?;
@@ -55,7 +57,7 @@ impl Mount {
             outcome = served => outcome?,
             _ = signalled => at.unmount(When::Now),
         };
-        fs.close();
+        fs.close().await;
         tracing::info!("unmounted; hidden keys: {}", fs.namespace.hidden_keys());
         outcome
     }
@@ -63,14 +65,12 @@ impl Mount {
     /// A daemon that reads or writes through its own mount would wait for itself.
     fn refuse_loops(&self) -> anyhow::Result<()> {
         let at = &self.at.path;
-        for folder in &self.settings.cache_dirs {
+        let caches = self.settings.cache_dirs.iter().map(|folder| (folder, "--cache-dir"));
+        let staging = (!self.settings.read_only).then_some((&self.settings.staging_dir, "--staging-dir"));
+        for (folder, flag) in caches.chain(staging) {
             let existing = folder.ancestors().find_map(|path| path.canonicalize().ok());
             let inside = existing.is_some_and(|path| path.starts_with(at));
-            ensure!(
-                !inside,
-                "the cache folder {} is inside the folder to mount on; pass another --cache-dir",
-                folder.display()
-            );
+            ensure!(!inside, "{} is inside the folder to mount on; pass another {flag}", folder.display());
         }
         if let Source::File { prefix } = &self.source {
             let source = Path::new("/").join(prefix);

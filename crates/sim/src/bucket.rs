@@ -1,9 +1,10 @@
 //! The bucket's contents: generated datasets, with stored objects and deletions laid over them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 use std::ops::{Bound, Range};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -19,21 +20,40 @@ pub struct Object {
     pub modified: SystemTime,
     pub storage_class: &'static str,
     pub content_encoding: Option<&'static str>,
+    /// The kind of server-side encryption, and its key.
+    pub encryption: Option<(String, Option<String>)>,
+    pub metadata: HashMap<String, String>,
     /// A hash of the content, which also seeds generated content.
     fingerprint: u64,
-    stored: Option<Bytes>,
+    /// The chunks that it arrived in, each with its offset. None for generated content.
+    stored: Option<Arc<[(u64, Bytes)]>>,
 }
 
 impl Object {
     pub fn new(bytes: impl Into<Bytes>) -> Self {
         let bytes: Bytes = bytes.into();
-        let blank = Self::generated(dataset::hash(&bytes), bytes.len() as u64);
-        Self { modified: SystemTime::now(), stored: Some(bytes), ..blank }
+        Self::assemble(crc_fast::crc32_iscsi(&bytes).into(), bytes.len() as u64, Some(vec![bytes]))
+    }
+
+    /// Without its chunks, it reads back as generated content.
+    pub(crate) fn assemble(checksum: u64, size: u64, chunks: Option<Vec<Bytes>>) -> Self {
+        let place = |end: &mut u64, chunk: Bytes| Some((std::mem::replace(end, *end + chunk.len() as u64), chunk));
+        let stored = chunks.map(|chunks| chunks.into_iter().scan(0, place).collect());
+        Self { modified: SystemTime::now(), stored, ..Self::generated(dataset::hash((checksum, size)), size) }
     }
 
     pub fn generated(seed: u64, size: u64) -> Self {
         let modified = SystemTime::UNIX_EPOCH + GENERATED_AT;
-        Self { size, modified, storage_class: "STANDARD", content_encoding: None, fingerprint: seed, stored: None }
+        Self {
+            size,
+            modified,
+            storage_class: "STANDARD",
+            content_encoding: None,
+            fingerprint: seed,
+            encryption: None,
+            metadata: HashMap::new(),
+            stored: None,
+        }
     }
 
     pub(crate) fn etag(&self) -> String {
@@ -47,12 +67,15 @@ impl Object {
     /// The start of `range`, as far as it goes without copying.
     pub(crate) fn slice(&self, range: &Range<u64>) -> Bytes {
         match &self.stored {
-            Some(bytes) => bytes.slice(range.start as usize..range.end as usize),
+            Some(chunks) => {
+                let (start, chunk) = &chunks[chunks.partition_point(|(start, _)| *start <= range.start) - 1];
+                chunk.slice((range.start - start) as usize..chunk.len().min((range.end - start) as usize))
+            }
             None => dataset::noise(self.fingerprint, range),
         }
     }
 
-    fn slices(&self, mut range: Range<u64>) -> impl Iterator<Item = Bytes> {
+    pub(crate) fn slices(&self, mut range: Range<u64>) -> impl Iterator<Item = Bytes> {
         std::iter::from_fn(move || {
             let slice = (!range.is_empty()).then(|| self.slice(&range))?;
             range.start += slice.len() as u64;
@@ -98,6 +121,11 @@ impl Bucket {
             return stored.clone();
         }
         self.datasets.iter().find(|dataset| dataset.contains(key)).map(|dataset| generated(dataset, key))
+    }
+
+    /// Every key, in order.
+    pub fn keys(&self) -> Vec<String> {
+        self.list("", false, "", usize::MAX).entries.into_iter().map(|(key, _)| key).collect()
     }
 
     /// The keys of every generated dataset.

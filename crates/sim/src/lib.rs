@@ -10,6 +10,7 @@ mod gcs;
 mod link;
 mod s3;
 mod server;
+mod writes;
 
 pub use bucket::{Bucket, Object};
 pub use dataset::Dataset;

@@ -35,6 +35,9 @@ pub struct Link {
     /// MB/s of all connections together; 0 is no limit
     #[arg(long, default_value_t = 0.0)]
     pub total_mbps: f64,
+    /// Check what is written, and then keep only its size, so that a large upload takes no memory
+    #[arg(long)]
+    pub discard_writes: bool,
     #[command(flatten)]
     pub faults: Faults,
 }
@@ -62,7 +65,13 @@ pub struct Faults {
     /// The share of ranged reads answered with another range
     #[arg(long, default_value_t = 0.0)]
     pub wrong_range: f64,
-    /// Ignore If-Match, as some stores do
+    /// The share of writes that take effect and are then answered with 500
+    #[arg(long, default_value_t = 0.0)]
+    pub lost_reply: f64,
+    /// Refuse every write
+    #[arg(long)]
+    pub deny_writes: bool,
+    /// Ignore If-Match and If-None-Match, as some stores do
     #[arg(long)]
     pub ignore_conditions: bool,
 }
@@ -74,6 +83,9 @@ pub struct Counters {
     pub gets: u64,
     /// Bytes of objects handed to the network.
     pub bytes: u64,
+    /// Requests that change the bucket or an upload.
+    pub writes: u64,
+    pub bytes_written: u64,
     pub faults: u64,
 }
 
@@ -82,6 +94,7 @@ pub(crate) enum Request {
     List,
     Head,
     Get,
+    Write,
 }
 
 pub(crate) struct Throttled;
@@ -106,9 +119,8 @@ impl Network {
 
     /// When `bytes` will have arrived, on a connection that is free at `from`.
     fn arrival(&mut self, from: Instant, bytes: u64) -> Instant {
-        let time = |mbps: f64| Duration::from_secs_f64(if mbps > 0.0 { bytes as f64 / 1e6 / mbps } else { 0.0 });
-        self.free_at = self.free_at.max(Instant::now()) + time(self.link.total_mbps);
-        self.free_at.max(from + time(self.link.connection_mbps))
+        self.free_at = self.free_at.max(Instant::now()) + transfer_time(bytes, self.link.total_mbps);
+        self.free_at.max(from + transfer_time(bytes, self.link.connection_mbps))
     }
 }
 
@@ -126,6 +138,7 @@ impl Wire {
                 Request::List => &mut network.counters.lists,
                 Request::Head => &mut network.counters.heads,
                 Request::Get => &mut network.counters.gets,
+                Request::Write => &mut network.counters.writes,
             } += 1;
             let link = &network.link;
             let tail = if network.random.f64() < link.tail_share { link.tail_ms } else { 0.0 };
@@ -134,6 +147,27 @@ impl Wire {
         };
         wait_until(Instant::now() + Duration::from_secs_f64(delay_ms / 1e3)).await;
         if throttled { Err(Throttled) } else { Ok(()) }
+    }
+
+    /// Waits for `bytes` more to come in, on a connection that is free at `due`.
+    pub async fn take_in(&self, due: &mut Instant, bytes: u64) {
+        {
+            let network = &mut *self.0.lock();
+            network.counters.bytes_written += bytes;
+            *due = network.arrival(*due, bytes);
+        }
+        wait_until(*due).await;
+    }
+
+    /// A copy within the bucket is as slow as one connection, but does not use the shared link.
+    pub async fn copy(&self, bytes: u64) {
+        let time = transfer_time(bytes, self.0.lock().link.connection_mbps);
+        wait_until(Instant::now() + time).await;
+    }
+
+    pub fn loses_reply(&self) -> bool {
+        let network = &mut *self.0.lock();
+        network.strikes(network.link.faults.lost_reply)
     }
 
     /// The range that the reply will carry.
@@ -171,6 +205,10 @@ impl Wire {
             Ok(Some((chunk, (wire, object, range, due))))
         })
     }
+}
+
+fn transfer_time(bytes: u64, mbps: f64) -> Duration {
+    Duration::from_secs_f64(if mbps > 0.0 { bytes as f64 / 1e6 / mbps } else { 0.0 })
 }
 
 /// A timer rounds up to the next millisecond, even for a time that has passed.

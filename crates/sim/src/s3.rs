@@ -8,6 +8,7 @@ use s3s::dto::{self, ETag, ETagCondition, StreamingBlob};
 use s3s::{S3, S3Request, S3Response, S3Result, s3_error};
 
 use crate::link::{Request, Wire};
+use crate::writes::Uploads;
 use crate::{BUCKET, Bucket, Object};
 
 const PAGE: i32 = 1000;
@@ -16,15 +17,25 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'
 pub struct Face {
     pub bucket: Arc<Bucket>,
     pub wire: Wire,
+    pub uploads: Arc<Uploads>,
 }
 
 impl Face {
-    async fn receive(&self, bucket: &str, request: Request) -> S3Result<()> {
+    pub async fn receive(&self, bucket: &str, request: Request) -> S3Result<()> {
         self.wire.receive(request).await.map_err(|_| s3_error!(SlowDown))?;
         if bucket == BUCKET { Ok(()) } else { Err(s3_error!(NoSuchBucket)) }
     }
 
-    fn object(&self, key: &str, condition: Option<&ETagCondition>) -> S3Result<Object> {
+    pub fn readable(&self, key: &str, condition: Option<&ETagCondition>) -> S3Result<Object> {
+        let object = self.object(key, condition)?;
+        if matches!(object.storage_class, "GLACIER" | "DEEP_ARCHIVE") {
+            Err(s3_error!(InvalidObjectState))
+        } else {
+            Ok(object)
+        }
+    }
+
+    pub fn object(&self, key: &str, condition: Option<&ETagCondition>) -> S3Result<Object> {
         let object = self.bucket.get(key).ok_or_else(|| s3_error!(NoSuchKey))?;
         let wanted = condition.and_then(ETagCondition::as_etag);
         if wanted.is_some_and(|etag| etag.value() != object.etag()) && !self.wire.0.lock().link.faults.ignore_conditions
@@ -37,6 +48,53 @@ impl Face {
 
 #[async_trait]
 impl S3 for Face {
+    async fn put_object(&self, req: S3Request<dto::PutObjectInput>) -> S3Result<S3Response<dto::PutObjectOutput>> {
+        self.write(req.input.bucket.clone(), self.put(req.input)).await
+    }
+
+    async fn copy_object(&self, req: S3Request<dto::CopyObjectInput>) -> S3Result<S3Response<dto::CopyObjectOutput>> {
+        self.write(req.input.bucket.clone(), self.copy(req.input, &req.headers)).await
+    }
+
+    async fn delete_object(
+        &self,
+        req: S3Request<dto::DeleteObjectInput>,
+    ) -> S3Result<S3Response<dto::DeleteObjectOutput>> {
+        self.write(req.input.bucket.clone(), self.delete(req.input)).await
+    }
+
+    async fn create_multipart_upload(
+        &self,
+        req: S3Request<dto::CreateMultipartUploadInput>,
+    ) -> S3Result<S3Response<dto::CreateMultipartUploadOutput>> {
+        self.write(req.input.bucket.clone(), self.begin(req.input)).await
+    }
+
+    async fn upload_part(&self, req: S3Request<dto::UploadPartInput>) -> S3Result<S3Response<dto::UploadPartOutput>> {
+        self.write(req.input.bucket.clone(), self.put_part(req.input)).await
+    }
+
+    async fn upload_part_copy(
+        &self,
+        req: S3Request<dto::UploadPartCopyInput>,
+    ) -> S3Result<S3Response<dto::UploadPartCopyOutput>> {
+        self.write(req.input.bucket.clone(), self.copy_part(req.input)).await
+    }
+
+    async fn complete_multipart_upload(
+        &self,
+        req: S3Request<dto::CompleteMultipartUploadInput>,
+    ) -> S3Result<S3Response<dto::CompleteMultipartUploadOutput>> {
+        self.write(req.input.bucket.clone(), self.commit(req.input)).await
+    }
+
+    async fn abort_multipart_upload(
+        &self,
+        req: S3Request<dto::AbortMultipartUploadInput>,
+    ) -> S3Result<S3Response<dto::AbortMultipartUploadOutput>> {
+        self.write(req.input.bucket.clone(), self.abort(req.input)).await
+    }
+
     async fn head_bucket(&self, req: S3Request<dto::HeadBucketInput>) -> S3Result<S3Response<dto::HeadBucketOutput>> {
         self.receive(&req.input.bucket, Request::Head).await?;
         Ok(S3Response::new(Default::default()))
@@ -51,6 +109,7 @@ impl S3 for Face {
             e_tag: Some(ETag::Strong(object.etag())),
             last_modified: Some(object.modified.into()),
             storage_class: Some(dto::StorageClass::from_static(object.storage_class)),
+            metadata: Some(object.metadata),
             ..Default::default()
         }))
     }
@@ -58,10 +117,7 @@ impl S3 for Face {
     async fn get_object(&self, req: S3Request<dto::GetObjectInput>) -> S3Result<S3Response<dto::GetObjectOutput>> {
         let input = req.input;
         self.receive(&input.bucket, Request::Get).await?;
-        let object = self.object(&input.key, input.if_match.as_ref())?;
-        if matches!(object.storage_class, "GLACIER" | "DEEP_ARCHIVE") {
-            return Err(s3_error!(InvalidObjectState));
-        }
+        let object = self.readable(&input.key, input.if_match.as_ref())?;
         let asked = input.range.map(|range| range.check(object.size)).transpose()?.map(|r| self.wire.mangle(r));
         let range = asked.clone().unwrap_or(0..object.size);
         Ok(S3Response::new(dto::GetObjectOutput {

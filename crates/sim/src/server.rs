@@ -15,6 +15,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
 
 use crate::link::Wire;
+use crate::writes::Uploads;
 use crate::{Bucket, Counters, Link, gcs, s3};
 
 /// The name of the one bucket.
@@ -32,6 +33,7 @@ pub enum Access {
 pub struct Sim {
     pub bucket: Arc<Bucket>,
     wire: Wire,
+    uploads: Arc<Uploads>,
     address: SocketAddr,
     runtime: Option<Runtime>,
 }
@@ -47,13 +49,15 @@ impl Sim {
             socket.listen(4096)?
         };
         let (bucket, wire, address) = (Arc::new(bucket), Wire::new(link), listener.local_addr()?);
-        let mut s3 = S3ServiceBuilder::new(s3::Face { bucket: bucket.clone(), wire: wire.clone() });
+        let uploads = Arc::new(Uploads::default());
+        let mut s3 =
+            S3ServiceBuilder::new(s3::Face { bucket: bucket.clone(), wire: wire.clone(), uploads: uploads.clone() });
         if let Access::Key { id, secret } = access {
             s3.set_auth(SimpleAuth::from_single(id, secret));
         }
         runtime
             .spawn(accept(listener, Arc::new(Router { bucket: bucket.clone(), wire: wire.clone(), s3: s3.build() })));
-        Ok(Self { bucket, wire, address, runtime: Some(runtime) })
+        Ok(Self { bucket, wire, uploads, address, runtime: Some(runtime) })
     }
 
     pub fn endpoint(&self) -> String {
@@ -62,6 +66,11 @@ impl Sim {
 
     pub fn set_link(&self, link: Link) {
         self.wire.0.lock().link = link;
+    }
+
+    /// Uploads in parts that were neither committed nor aborted.
+    pub fn unfinished_uploads(&self) -> usize {
+        self.uploads.lock().len()
     }
 
     /// The counts since the last call.

@@ -6,6 +6,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("the object was changed or deleted in the bucket")]
     Gone,
+    #[error("someone else changed the object in the bucket")]
+    Conflict,
     #[error("the object is archived; restore it before reading it")]
     Archived,
     #[error("{0}")]

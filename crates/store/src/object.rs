@@ -20,6 +20,22 @@ pub struct Meta {
     pub version: Version,
     /// Reading it carries a retrieval fee, or needs a restore first.
     pub surcharged: bool,
+    pub link: Link,
+}
+
+/// A symlink is an empty object with its target in its metadata, which listings do not show.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Link {
+    No,
+    Unknown,
+    To(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Head {
+    pub meta: Meta,
+    /// That of the [`Target`](crate::Target) that wrote it, if feedfs did.
+    pub write_id: Option<String>,
 }
 
 /// One line of a listing: an object, or (without `meta`) a prefix that ends in `/`.

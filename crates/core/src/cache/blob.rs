@@ -7,17 +7,18 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::{Buf, BufMut, Bytes};
 use parking_lot::Mutex;
 
-use super::journal::private_file;
 use super::table::{BLOCK, Record};
 use super::volume::{Volume, sums_path, unlink};
-use super::{Id, Presence, Room};
-use crate::{SMALL_FILE, Time};
+use super::{Cache, Id, Presence, Room};
+use crate::private::private_file;
+use crate::{MIB, SMALL_FILE, Time};
 
 const EXTENT_RECORD: usize = 20;
 
@@ -26,6 +27,46 @@ const EXTENT_RECORD: usize = 20;
 pub struct Extent {
     pub range: Range<u64>,
     checksum: u64,
+}
+
+/// The checksums of a whole file that is not in the cache yet.
+pub struct Sums {
+    size: u64,
+    /// Not yet tied to a name.
+    extents: Vec<Extent>,
+}
+
+impl Sums {
+    pub fn of(file: &File, size: u64) -> io::Result<Self> {
+        let step = if size <= SMALL_FILE { SMALL_FILE } else { MIB };
+        let mut buffer = vec![0; step.min(size) as usize];
+        let extent = |start: u64| {
+            let bytes = &mut buffer[..step.min(size - start) as usize];
+            file.read_exact_at(bytes, start)?;
+            Ok(Extent { range: start..start + bytes.len() as u64, checksum: checksum(start, bytes) })
+        };
+        Ok(Self { size, extents: (0..size).step_by(step as usize).map(extent).collect::<io::Result<_>>()? })
+    }
+}
+
+/// With the entry's name mixed in as well, the right bytes in the wrong place do not pass.
+fn checksum(offset: u64, bytes: &[u8]) -> u64 {
+    crc_fast::crc64_nvme(bytes) ^ offset
+}
+
+impl Extent {
+    /// Ties the checksum to a name, or unties it again.
+    fn toggled(&self, id: Id) -> Self {
+        Self { range: self.range.clone(), checksum: self.checksum ^ id.version }
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let mut fields = Vec::with_capacity(EXTENT_RECORD);
+        fields.put_u64_le(self.range.start);
+        fields.put_u32_le((self.range.end - self.range.start) as u32);
+        fields.put_u64_le(self.checksum);
+        fields
+    }
 }
 
 pub struct Blob {
@@ -103,6 +144,35 @@ impl Blob {
         Self::open(volume, id, size).filter(|theirs| theirs.reserve(bytes, room))
     }
 
+    /// Makes an entry of a whole file that will never be written to again. It is linked if it is on the same disk.
+    pub(super) fn adopt(volume: &Volume, id: Id, from: &Path, sums: &Sums) -> io::Result<()> {
+        let extents: Vec<_> = sums.extents.iter().map(|extent| extent.toggled(id)).collect();
+        let (salt, blocks, checksum) =
+            (fastrand::u32(..), charge(sums.size, sums.size), extents.first().map_or(0, |e| e.checksum));
+        let record = Record { id, salt, blocks, used: Time::now(), checksum, presence: Presence::Verified };
+        let path = volume.path(&record);
+        let add = || {
+            volume.prepare(&path)?;
+            std::fs::hard_link(from, &path).or_else(|_| std::fs::copy(from, &path).map(drop))?;
+            if sums.size > SMALL_FILE {
+                let bytes: Vec<_> = extents.iter().flat_map(Extent::encode).collect();
+                private_file().create_new(true).open(sums_path(&path))?.write_all(&bytes)?;
+            }
+            volume.add(record, Room::ANY)
+        };
+        let added = if volume.could_make_room(record.bytes(), Room::ANY) { add() } else { Ok(false) };
+        if !matches!(added, Ok(true)) {
+            unlink(&path);
+        }
+        added.map(drop)
+    }
+
+    /// The object has been copied, so its bytes, which must be verified, are those of another entry too.
+    pub fn share_as(&self, cache: &Cache, id: Id) {
+        let extents = self.extents().iter().map(|extent| extent.toggled(self.record.id)).collect();
+        cache.adopt(id, &self.volume.path(&self.record), &Sums { size: self.size, extents });
+    }
+
     pub fn is_verified(&self) -> bool {
         self.record.presence == Presence::Verified
     }
@@ -135,31 +205,22 @@ impl Blob {
         sums.chunks_exact(EXTENT_RECORD).filter_map(parse).collect()
     }
 
-    /// Covers the entry's name and the offset too, so that the right bytes in the wrong place do not pass.
-    fn checksum(&self, offset: u64, bytes: &[u8]) -> u64 {
-        crc_fast::crc64_nvme(bytes) ^ self.record.id.version ^ offset
-    }
-
     /// Writes into reserved space. A small file is written whole, and a large one at most `SMALL_FILE` at a time.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let checksum = self.checksum(offset, bytes);
+        let checksum = checksum(offset, bytes) ^ self.record.id.version;
         let _turn = self.writing.lock();
         self.file.write_all_at(bytes, offset)?;
         if self.size <= SMALL_FILE {
             let seal = |record: &mut Record| (record.checksum, record.presence) = (checksum, Presence::Verified);
             return self.volume.update(&self.record, Room::ANY, seal).map(drop);
         }
-        let mut fields = Vec::with_capacity(EXTENT_RECORD);
-        fields.put_u64_le(offset);
-        fields.put_u32_le(bytes.len() as u32);
-        fields.put_u64_le(checksum);
         let mut sums = private_file().append(true).create(true).open(sums_path(&self.volume.path(&self.record)))?;
         // After a record that was cut short, every later one would be misread.
         let length = sums.metadata()?.len();
         if length % EXTENT_RECORD as u64 != 0 {
             sums.set_len(length - length % EXTENT_RECORD as u64)?;
         }
-        sums.write_all(&fields)
+        sums.write_all(&Extent { range: offset..offset + bytes.len() as u64, checksum }.encode())
     }
 
     /// Reads bytes that this mount has written or checked.
@@ -178,7 +239,7 @@ impl Blob {
 
     pub fn read_and_check(&self, extent: &Extent) -> io::Result<Bytes> {
         let bytes = self.read(&extent.range)?;
-        let intact = self.checksum(extent.range.start, &bytes) == extent.checksum;
+        let intact = checksum(extent.range.start, &bytes) == extent.toggled(self.record.id).checksum;
         if intact { Ok(bytes) } else { Err(io::Error::other("its checksum does not match")) }
     }
 

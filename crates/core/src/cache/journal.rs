@@ -3,9 +3,9 @@
 //! It is a file of fixed-size records, the last one for an entry being its state. A mount locks the file, reads what
 //! others have appended, and appends. Damaged records are skipped, and their files are swept away later.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use bytes::{Buf, BufMut};
@@ -13,6 +13,7 @@ use bytes::{Buf, BufMut};
 use super::table::{Record, Table};
 use super::{Id, Presence};
 use crate::Time;
+use crate::private::{private_file, private_folder};
 
 const RECORD: usize = 48;
 const READ_BATCH: u64 = 4096 * RECORD as u64;
@@ -23,25 +24,6 @@ pub struct Journal {
     /// How much of the file the table reflects.
     length: u64,
     pub table: Table,
-}
-
-/// Creates a folder for this user alone, and refuses one that someone else could have put files in.
-pub fn private_folder(path: &Path) -> io::Result<()> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-    let found = fs::symlink_metadata(path)?;
-    if !found.is_dir() || found.uid() != rustix::process::geteuid().as_raw() {
-        return Err(io::Error::other(format!("{} is a link, or belongs to another user", path.display())));
-    }
-    if found.mode() & 0o077 != 0 {
-        fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-    }
-    Ok(())
-}
-
-pub fn private_file() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.read(true).write(true).mode(0o600);
-    options
 }
 
 impl Journal {

@@ -6,7 +6,6 @@ use std::path::Path;
 
 use crate::{CacheSize, MIB, machine};
 
-const TMPFS: i64 = 0x0102_1994;
 /// NFS, SMB, CIFS, Lustre, Ceph, GPFS, BeeGFS, 9P and FUSE, by the numbers in statfs(2).
 const NETWORK: [i64; 9] =
     [0x6969, 0xfe53_4d42, 0xff53_4d42, 0x0bd0_0bd0, 0x00c3_6400, 0x4750_4653, 0x1983_0326, 0x0102_1997, 0x6573_5546];
@@ -27,7 +26,7 @@ impl Limit {
         }
         Ok(match size {
             CacheSize::Bytes(most) => Self { share: 1.0, most },
-            CacheSize::Auto if kind == TMPFS => Self { share: 0.9, most: machine::memory() / 4 },
+            CacheSize::Auto if machine::is_in_ram(folder) => Self { share: 0.9, most: machine::memory() / 4 },
             CacheSize::Auto if folder.metadata()?.dev() == Path::new("/").metadata()?.dev() => {
                 Self { share: 0.5, most: u64::MAX }
             }

@@ -11,12 +11,12 @@ mod table;
 mod volume;
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use feedfs_store::Meta;
 
-pub use blob::{Blob, Extent};
+pub use blob::{Blob, Extent, Sums};
 
 use self::volume::Volume;
 use crate::{CacheSize, Time};
@@ -120,6 +120,13 @@ impl Cache {
         match self.find(id, size) {
             Some(blob) => blob.reserve(bytes, room).then_some(blob),
             None => Blob::create(self.volume(id)?, id, size, bytes, room),
+        }
+    }
+
+    /// Takes in a whole file that holds this object's bytes, if there is room.
+    pub fn adopt(&self, id: Id, from: &Path, sums: &Sums) {
+        if let Some(Err(error)) = self.volume(id).map(|volume| Blob::adopt(volume, id, from, sums)) {
+            tracing::debug!("cannot cache {}: {error}", from.display());
         }
     }
 

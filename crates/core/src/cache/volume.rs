@@ -12,10 +12,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::journal::{Journal, private_folder};
+use super::journal::Journal;
 use super::limit::Limit;
 use super::table::Record;
 use super::{Eviction, Id, Presence, Room};
+use crate::private::private_folder;
 use crate::{CacheSize, Time};
 
 const FORMAT: u32 = 1;
@@ -101,6 +102,7 @@ impl Volume {
     /// Adds an entry. It fails when there is no room, or when another mount added it first.
     pub fn add(&self, record: Record, room: Room) -> io::Result<bool> {
         let mut graves = Graves::new();
+        self.condemned.lock().retain(|id| *id != record.id);
         self.journal.lock().locked(|journal| {
             for old in journal.table.other_versions(record.id) {
                 self.remove(journal, old, &mut graves);

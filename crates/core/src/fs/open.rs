@@ -9,6 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -84,7 +85,10 @@ impl Fs {
             open.opens += 1;
             return Ok(open.mode.clone());
         }
-        let backing = blob.as_ref().filter(|_| files.kernel.passthrough).map(|blob| register(blob.as_fd()));
+        let backing = blob
+            .as_ref()
+            .filter(|_| files.kernel.passthrough && !file.is_held() && !file.is_gone())
+            .map(|blob| register(blob.as_fd()));
         if let Some(Err(error)) = backing.as_ref().filter(|backing| backing.as_ref().is_err_and(is_lasting)) {
             tracing::info!("kernel path: the page cache, since passthrough is not allowed ({error})");
             files.kernel.passthrough = false;
@@ -96,13 +100,61 @@ impl Fs {
         };
         files.passing_through += usize::from(matches!(mode, Opened::Passthrough(_)));
         files.open.insert(ino, OpenFile { opens: 1, mode: mode.clone(), handle: None, reported: false });
+        self.draft(&file).into_iter().for_each(|draft| draft.set_readers_open(true));
         Ok(mode)
+    }
+
+    /// Counts an open for writing. It fails while the kernel is reading the inode by passthrough.
+    pub(super) fn add_writer(&self, ino: Ino, reads: bool) -> Option<Opened> {
+        let files = &mut *self.files.lock();
+        let open =
+            files.open.entry(ino).or_insert(OpenFile { opens: 0, mode: Opened::Cached, handle: None, reported: true });
+        if let Opened::Passthrough(_) = open.mode {
+            return None;
+        }
+        open.opens += 1;
+        // Older kernels do not drop the pages that a direct write makes wrong.
+        Some(if files.kernel.direct_mmap && !reads { Opened::Direct } else { Opened::Cached })
+    }
+
+    pub(super) fn tell_draft_of_readers(&self, ino: Ino) {
+        let files = self.files.lock();
+        let draft = self.writer.as_ref().and_then(|writer| writer.draft(ino));
+        draft.into_iter().for_each(|draft| draft.set_readers_open(files.open.contains_key(&ino)));
+    }
+
+    /// Whether some program has the file open, and may still need its bytes from here.
+    pub(super) async fn is_read_through_daemon(&self, file: &File) -> bool {
+        let is_open =
+            || self.files.lock().open.get(&file.ino()).is_some_and(|open| !matches!(open.mode, Opened::Passthrough(_)));
+        if is_open() && file.size() > SMALL_FILE {
+            // The kernel reports a last close a moment after it has returned, and a large copy is worth the wait.
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        is_open()
     }
 
     pub async fn read(self: &Arc<Self>, ino: Ino, range: Range<u64>) -> Result<Vec<Bytes>> {
         let file = self.file(ino)?;
+        match self.read_version(file.clone(), range.clone()).await {
+            // This mount has renamed or deleted it meanwhile.
+            Err(Error::Stale) if self.file(ino).is_ok_and(|now| !now.is(&file) || now.is_held()) => {
+                self.read_version(self.file(ino)?, range).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn read_version(self: &Arc<Self>, file: File, range: Range<u64>) -> Result<Vec<Bytes>> {
+        if let Some(draft) = self.draft(&file) {
+            return draft.read(range).await;
+        }
+        let ino = file.ino();
         let handle = match self.files.lock().open.get_mut(&ino) {
-            Some(open) => open.handle.get_or_insert_with(|| Arc::new(self.reader.open(&file, true))).clone(),
+            Some(open) => {
+                open.handle.take_if(|handle| !handle.opened_as.is(&file));
+                open.handle.get_or_insert_with(|| Arc::new(self.reader.open(&file, true))).clone()
+            }
             None => Arc::new(self.reader.open(&file, false)),
         };
         let parts = handle.read(range.clone()).await?;
@@ -123,6 +175,7 @@ impl Fs {
         let passed_through = matches!(open.mode, Opened::Passthrough(_));
         files.passing_through -= usize::from(passed_through);
         drop(files);
+        self.tell_draft_of_readers(ino);
         // Reads that the kernel serves by itself are not seen. A file that was read before is taken to be read again.
         if let Some(file) = self.file(ino).ok().filter(|file| !open.reported && (passed_through || file.was_consumed()))
         {

@@ -3,8 +3,10 @@
 //! They are one sorted array, which open folders share as their snapshot, and a small hash table of those learnt since
 //! it was sorted. An entry is removed by marking it gone. The next sort drops it.
 
+use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
@@ -13,12 +15,17 @@ use crate::Time;
 
 pub type Snapshot = Arc<Vec<Entry>>;
 
+/// Longer than any request is retried.
+const REMEMBER_DELETIONS: Duration = Duration::from_secs(600);
+
 #[derive(Default)]
 pub struct Contents {
     sorted: Snapshot,
     recent: HashTable<Entry>,
     /// Objects that have the name of a subfolder. One takes its place if the subfolder turns out to be gone.
     pub shadowed: Vec<File>,
+    /// When this mount deleted each name, so that a reply from before then does not bring it back.
+    deleted: HashMap<Box<str>, Time>,
     /// When the last listing that ran to its end began.
     pub listed: Option<Time>,
     pub forgotten: Time,
@@ -56,8 +63,27 @@ impl Contents {
         self.sorted.iter().chain(&self.recent).filter(|entry| !entry.is_gone())
     }
 
+    /// Looks from both ends, so that deleting a large folder's files in order does not take quadratic time.
+    pub fn any(&self, test: impl Fn(&Entry) -> bool) -> bool {
+        let sorted = self.sorted.iter().zip(self.sorted.iter().rev()).flat_map(|(low, high)| [low, high]);
+        sorted.chain(&self.recent).any(|entry| !entry.is_gone() && test(entry))
+    }
+
+    pub fn note_deleted(&mut self, name: &str) {
+        if self.deleted.len() == self.deleted.capacity() {
+            self.deleted.retain(|_, time| time.elapsed() < REMEMBER_DELETIONS);
+        }
+        self.deleted.insert(name.into(), Time::now());
+    }
+
+    pub fn was_deleted_since(&self, name: &str, asked: Time) -> bool {
+        self.deleted.get(name).is_some_and(|time| *time >= asked)
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.sorted.is_empty() && self.recent.is_empty()
+        self.sorted.is_empty()
+            && self.recent.is_empty()
+            && self.deleted.values().all(|time| time.elapsed() > REMEMBER_DELETIONS)
     }
 
     pub fn snapshot(&mut self) -> Snapshot {
@@ -69,7 +95,7 @@ impl Contents {
 
     /// Sorts afresh once replaced entries could have piled up, as they do when a folder is never listed.
     pub fn tidy(&mut self) {
-        if self.has_gone_entries && self.recent.len() > self.sorted.len() + 64 {
+        if self.has_gone_entries && self.recent.len() > self.sorted.len() + 16 {
             self.retain(|_| true);
         }
     }

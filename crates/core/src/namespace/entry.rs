@@ -2,13 +2,15 @@
 //!
 //! The files that one page of a listing adds to one folder are packed into one immutable block. A [`File`] is a place
 //! in a block, and that place is also its inode number. So an inode is one key at one version, is never reused, and
-//! stays readable for as long as anything holds it, whatever the index has forgotten.
+//! stays readable for as long as anything holds it, whatever the index has forgotten. When this mount itself writes or
+//! renames a file, a block of one takes over the number.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
 
-use feedfs_store::{Meta, Version};
+use feedfs_store::{Link, Meta, Version};
 use parking_lot::Mutex;
 
 use super::survey::Activity;
@@ -22,6 +24,22 @@ const CONSUMED: u8 = 2;
 const SURCHARGED: u8 = 4;
 /// The version begins with 32 hex digits, as most ETags do, and they are stored as 16 bytes.
 const HEX_VERSION: u8 = 8;
+/// It is empty, and only a request can tell whether it is a link. The kernel is never shown such an entry.
+const UNEXAMINED: u8 = 16;
+/// Its target follows its version, after a zero byte.
+const LINK: u8 = 32;
+const HELD: u8 = 64;
+const CHANGED: u8 = 128;
+
+/// What a file's draft asks of the index.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hold {
+    None,
+    /// It is never forgotten.
+    Open,
+    /// Nor does anything that the bucket says replace it.
+    Changed,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ino(pub u64);
@@ -47,14 +65,27 @@ pub struct Folder {
     pub parent: Option<Arc<Folder>>,
     pub(super) checked: AtomicTime,
     pub(super) gone: AtomicBool,
+    pub(super) written: AtomicBool,
+    has_moved: bool,
     pub(super) activity: Mutex<Activity>,
 }
 
 impl Folder {
     pub(super) fn new(prefix: &str, parent: Option<Arc<Self>>, checked: Time) -> Arc<Self> {
         let ino = if parent.is_some() { Ino::allocate() } else { Ino::ROOT };
-        let checked = AtomicTime::new(checked);
-        Arc::new(Self { ino, prefix: prefix.into(), parent, checked, gone: false.into(), activity: Mutex::default() })
+        Arc::new(Self::with_ino(ino, prefix, parent, checked))
+    }
+
+    fn with_ino(ino: Ino, prefix: &str, parent: Option<Arc<Self>>, checked: Time) -> Self {
+        let (checked, (gone, written, activity)) = (AtomicTime::new(checked), Default::default());
+        Self { ino, prefix: prefix.into(), parent, checked, gone, written, has_moved: false, activity }
+    }
+
+    /// One that this mount has just made or renamed.
+    pub(super) fn own(parent: &Arc<Self>, name: &str, ino: Option<Ino>) -> Arc<Self> {
+        let prefix = format!("{}{name}/", parent.prefix);
+        let folder = Self::with_ino(ino.unwrap_or_else(Ino::allocate), &prefix, Some(parent.clone()), Time::now());
+        Arc::new(Self { written: true.into(), has_moved: ino.is_some(), ..folder })
     }
 
     pub fn name(&self) -> &str {
@@ -80,6 +111,8 @@ struct Slot {
 
 pub struct Block {
     first: Ino,
+    /// Its one file has the number of a file in another block.
+    has_moved: bool,
     folder: Arc<Folder>,
     slots: Box<[Slot]>,
     text: Box<[u8]>,
@@ -92,6 +125,16 @@ impl Block {
         files: &[(&str, &Meta)],
         checked: Time,
     ) -> impl Iterator<Item = File> + use<> {
+        let block = Self::new(folder, files, checked, None);
+        (0..files.len() as u16).map(move |index| File { block: block.clone(), index })
+    }
+
+    /// A file that this mount has just written. With `was`, it has that one's inode.
+    pub(super) fn single(folder: &Arc<Folder>, name: &str, meta: &Meta, was: Option<&File>) -> File {
+        File { block: Self::new(folder, &[(name, meta)], Time::now(), was.map(File::ino)), index: 0 }
+    }
+
+    fn new(folder: &Arc<Folder>, files: &[(&str, &Meta)], checked: Time, ino: Option<Ino>) -> Arc<Self> {
         let mut text = Vec::new();
         let slot = |(name, meta): &(&str, &Meta)| {
             let version = meta.version.0.as_bytes();
@@ -101,6 +144,14 @@ impl Block {
             text.extend(name.as_bytes());
             text.extend(if is_hex { &digest } else { &[][..] });
             text.extend(if is_hex { &version[32..] } else { version });
+            let link = match &meta.link {
+                Link::No => 0,
+                Link::Unknown => UNEXAMINED,
+                Link::To(target) => {
+                    text.extend(b"\0".iter().chain(target.as_bytes()));
+                    LINK
+                }
+            };
             Slot {
                 size: meta.size,
                 checked: AtomicTime::new(checked),
@@ -108,12 +159,12 @@ impl Block {
                 text_end: text.len() as u32,
                 mark: AtomicU32::new(0),
                 name_length: name.len() as u16,
-                flags: (u8::from(is_hex) * HEX_VERSION + u8::from(meta.surcharged) * SURCHARGED).into(),
+                flags: (link + u8::from(is_hex) * HEX_VERSION + u8::from(meta.surcharged) * SURCHARGED).into(),
             }
         };
         let slots = files.iter().map(slot).collect();
-        let block = Arc::new(Self { first: Ino::allocate(), folder: folder.clone(), slots, text: text[..].into() });
-        (0..files.len() as u16).map(move |index| File { block: block.clone(), index })
+        let first = ino.unwrap_or_else(Ino::allocate);
+        Arc::new(Self { first, has_moved: ino.is_some(), folder: folder.clone(), slots, text: text[..].into() })
     }
 }
 
@@ -167,8 +218,40 @@ impl File {
         self.slot().size
     }
 
-    pub fn modified(&self) -> u32 {
-        self.slot().modified
+    pub fn modified(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_secs(self.slot().modified.into())
+    }
+
+    /// When the bucket was last seen to hold this version.
+    pub fn checked(&self) -> Time {
+        self.slot().checked.get()
+    }
+
+    pub fn is_link(&self) -> bool {
+        self.has(LINK)
+    }
+
+    pub(super) fn is_unexamined(&self) -> bool {
+        self.has(UNEXAMINED)
+    }
+
+    /// Whether it has a draft, which then knows its size and its bytes.
+    pub fn is_held(&self) -> bool {
+        self.has(HELD)
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.has(CHANGED)
+    }
+
+    pub fn hold(&self, hold: Hold) {
+        let wanted = [0, HELD, HELD | CHANGED][hold as usize];
+        let _ = self.slot().flags.fetch_update(Relaxed, Relaxed, |flags| Some(flags & !(HELD | CHANGED) | wanted));
+    }
+
+    /// Whether the two are the same name at the same version, and not only the same inode.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.block, &other.block) && self.index == other.index
     }
 
     pub fn is_surcharged(&self) -> bool {
@@ -178,12 +261,24 @@ impl File {
     pub fn meta(&self) -> Meta {
         let packed = &self.text()[self.slot().name_length.into()..];
         let (digest, rest) = packed.split_at(if self.has(HEX_VERSION) { 16 } else { 0 });
-        let version = Version(hex::encode(digest) + &String::from_utf8_lossy(rest));
-        Meta { size: self.size(), modified: self.modified().into(), version, surcharged: self.is_surcharged() }
+        let rest = String::from_utf8_lossy(rest);
+        let (rest, link) = match rest.split_once('\0').filter(|_| self.is_link()) {
+            Some((rest, target)) => (rest, Link::To(target.into())),
+            None => (&*rest, if self.is_unexamined() { Link::Unknown } else { Link::No }),
+        };
+        let (version, modified) = (Version(hex::encode(digest) + rest), self.slot().modified.into());
+        Meta { size: self.size(), modified, version, surcharged: self.is_surcharged(), link }
     }
 
     pub(super) fn is_version(&self, meta: &Meta) -> bool {
-        self.size() == meta.size && self.meta().version == meta.version
+        let own = self.meta();
+        // All empty objects have one ETag, so in a listing only the time hints that a file has become a link. The time
+        // of this mount's own write is that of the reply, which may be a moment off.
+        let same_kind = match meta.link {
+            Link::Unknown => !self.is_link() && meta.modified <= own.modified + 1,
+            _ => meta.link == own.link,
+        };
+        own.size == meta.size && own.version == meta.version && same_kind
     }
 
     /// The bucket has been seen to hold another version, or none.
@@ -233,6 +328,18 @@ impl Entry {
             Self::File(file) => file.is_gone(),
             Self::Folder(folder) => folder.gone.load(Relaxed),
         }
+    }
+
+    pub(super) fn has_moved(&self) -> bool {
+        match self {
+            Self::File(file) => file.block.has_moved,
+            Self::Folder(folder) => folder.has_moved,
+        }
+    }
+
+    /// Whether the bucket has yet to hear of it.
+    pub(super) fn has_changes(&self) -> bool {
+        matches!(self, Self::File(file) if file.has_changes())
     }
 
     /// Returns whether this is news.

@@ -22,6 +22,8 @@ pub enum Event {
     Gone(File),
     /// The index has dropped these to save memory. What the kernel holds of them keeps that memory in use.
     Forgotten(Ino, Snapshot),
+    /// What the kernel remembers of this name in this folder is wrong.
+    Outdated(Ino, String),
 }
 
 pub type Listener = Box<dyn Fn(Event) + Send + Sync>;
@@ -65,6 +67,10 @@ impl Index {
     }
 
     pub fn hold(&self, folder: &Arc<Folder>) -> Held {
+        if folder.gone.load(Relaxed) {
+            // Its inode may belong to a renamed folder by now, whose contents a late reply must not reach.
+            return Held { folder: folder.clone(), contents: Arc::default() };
+        }
         let known = self.contents.read().get(&folder.ino).cloned();
         let contents = known.unwrap_or_else(|| self.contents.write().entry(folder.ino).or_default().clone());
         Held { folder: folder.clone(), contents }
@@ -102,26 +108,24 @@ impl Index {
     }
 
     /// The bucket has keys below `name`. A folder hides an object of the same name.
-    pub fn add_folder(&self, parent: &Held, name: &str, asked: Time) -> Arc<Folder> {
+    pub fn add_folder(&self, parent: &Held, name: &str, asked: Time) -> Option<Arc<Folder>> {
         self.visit(parent, |contents| {
             match contents.get(name).cloned() {
                 Some(Entry::Folder(folder)) => {
                     folder.checked.advance(asked);
-                    return folder;
+                    return Some(folder);
                 }
+                Some(old) if old.has_changes() => return None,
+                _ if contents.was_deleted_since(name, asked) => return None,
                 Some(Entry::File(file)) => {
                     self.drop_entry(contents, &Entry::File(file.clone()));
-                    contents.shadowed.extend(Block::pack(
-                        &parent.folder,
-                        &[(name, &file.meta())],
-                        Entry::File(file).checked().get(),
-                    ));
+                    contents.shadowed.extend(Block::pack(&parent.folder, &[(name, &file.meta())], file.checked()));
                 }
                 None => {}
             }
             let folder = Folder::new(&format!("{}{name}/", parent.folder.prefix), Some(parent.folder.clone()), asked);
             contents.insert(Entry::Folder(folder.clone()));
-            folder
+            Some(folder)
         })
     }
 
@@ -131,12 +135,15 @@ impl Index {
             let mut new = Vec::new();
             for &(name, meta) in files {
                 match contents.get(name).cloned() {
+                    None if contents.was_deleted_since(name, asked) => {}
+                    Some(old) if old.has_changes() => shown.push(old),
                     Some(Entry::Folder(_)) => {
                         contents.shadowed.retain(|file| file.name() != name);
                         contents.shadowed.extend(Block::pack(&held.folder, &[(name, meta)], asked));
                     }
                     Some(old)
-                        if old.checked().get() > asked || matches!(&old, Entry::File(f) if f.is_version(meta)) =>
+                        if (old.checked().get() > asked && !matches!(&old, Entry::File(f) if f.is_unexamined()))
+                            || matches!(&old, Entry::File(f) if f.is_version(meta)) =>
                     {
                         old.checked().advance(asked);
                         shown.push(old);
@@ -158,31 +165,91 @@ impl Index {
 
     /// A request that was sent at `asked` found that the entry is not there.
     pub fn remove(&self, parent: &Arc<Folder>, entry: &Entry, asked: Time) {
-        if entry.checked().get() <= asked {
+        if entry.checked().get() <= asked && !self.shelters_changes(entry) {
             self.visit(&self.hold(parent), |contents| self.drop_entry(contents, entry));
         }
+    }
+
+    pub fn tell(&self, event: Event) {
+        (self.listener)(event);
+    }
+
+    pub fn any(&self, folder: &Arc<Folder>, test: impl Fn(&Entry) -> bool) -> bool {
+        self.visit(&self.hold(folder), |contents| contents.any(test))
+    }
+
+    /// This mount has put the entry in place of whatever had its name.
+    pub fn install(&self, parent: &Arc<Folder>, entry: Entry) {
+        self.visit(&self.hold(parent), |contents| {
+            match (contents.get(entry.name()).cloned(), &entry) {
+                // The cached bytes of the same version stay.
+                (Some(Entry::File(old)), Entry::File(new)) if old.is_version(&new.meta()) => {
+                    contents.has_gone_entries |= Entry::File(old).set_gone();
+                }
+                (old, _) => old.iter().for_each(|old| self.drop_entry(contents, old)),
+            }
+            contents.insert(entry);
+            contents.tidy();
+        });
+    }
+
+    /// This mount has deleted the entry, or made `successor` of it.
+    pub fn replaced(&self, parent: &Arc<Folder>, entry: &Entry, successor: Option<&File>) {
+        self.visit(&self.hold(parent), |contents| {
+            self.drop_entry(contents, entry);
+            if successor.is_none_or(|file| file.folder().ino != parent.ino || file.name() != entry.name()) {
+                // A listing may have replaced the entry while the request was under way.
+                contents.get(entry.name()).cloned().inspect(|other| self.drop_entry(contents, other));
+                contents.note_deleted(entry.name());
+            }
+        });
+    }
+
+    /// The folder has been renamed. Its entries are left to the caller, who is moving them too.
+    pub fn vacate(&self, parent: &Arc<Folder>, folder: &Arc<Folder>) {
+        self.visit(&self.hold(parent), |contents| {
+            contents.has_gone_entries |= Entry::Folder(folder.clone()).set_gone();
+            contents.note_deleted(folder.name());
+        });
+        let old = self.contents.write().remove(&folder.ino);
+        old.inspect(|old| self.change(old, |contents| contents.forget(|_| false)));
     }
 
     fn drop_entry(&self, contents: &mut Contents, entry: &Entry) {
         contents.has_gone_entries = true;
         match entry {
             _ if !entry.set_gone() => {}
-            Entry::File(file) => (self.listener)(Event::Gone(file.clone())),
-            Entry::Folder(folder) => self.change(&self.hold(folder).contents, |inner| {
-                inner.snapshot().iter().for_each(|entry| self.drop_entry(inner, entry));
-                inner.forget(|_| false);
-            }),
+            Entry::File(file) => self.tell(Event::Gone(file.clone())),
+            Entry::Folder(folder) => {
+                let inner = self.contents.write().remove(&folder.ino).unwrap_or_default();
+                self.change(&inner, |inner| {
+                    inner.snapshot().iter().for_each(|entry| self.drop_entry(inner, entry));
+                    inner.forget(|_| false);
+                });
+            }
+        }
+    }
+
+    /// Whether a file with unpublished changes is somewhere below it, which keeps it in being.
+    pub fn shelters_changes(&self, entry: &Entry) -> bool {
+        match entry {
+            Entry::File(file) => file.has_changes(),
+            Entry::Folder(folder) => self.any(folder, |inner| self.shelters_changes(inner)),
         }
     }
 
     /// A listing that began at `began` has passed the whole folder. What it did not show is gone.
     pub fn complete(&self, held: &Held, began: Time) -> Snapshot {
         self.visit(held, |contents| {
-            let unseen: Vec<_> = contents.entries().filter(|entry| entry.checked().get() < began).cloned().collect();
+            let unseen: Vec<_> = contents
+                .entries()
+                .filter(|entry| entry.checked().get() < began && !self.shelters_changes(entry))
+                .cloned()
+                .collect();
             unseen.iter().for_each(|entry| self.drop_entry(contents, entry));
             for file in std::mem::take(&mut contents.shadowed) {
                 match contents.get(file.name()) {
-                    _ if Entry::File(file.clone()).checked().get() < began => {}
+                    _ if file.checked() < began => {}
                     Some(Entry::Folder(_)) => self.hide(&file.key(), "has the name of a folder"),
                     Some(Entry::File(_)) => {}
                     None => contents.insert(Entry::File(file)),
@@ -209,10 +276,13 @@ impl Index {
             let forgotten = self.change(&contents, |contents| {
                 let all = contents.snapshot();
                 // A subfolder in use keeps its inode. It may be some process's working directory.
-                contents.forget(|entry| matches!(entry, Entry::Folder(folder) if Arc::strong_count(folder) > 1));
+                contents.forget(|entry| match entry {
+                    Entry::Folder(folder) => Arc::strong_count(folder) > 1,
+                    Entry::File(file) => file.is_held(),
+                });
                 all
             });
-            (self.listener)(Event::Forgotten(ino, forgotten));
+            self.tell(Event::Forgotten(ino, forgotten));
         }
         self.contents.write().retain(|_, contents| Arc::strong_count(contents) > 1 || !contents.lock().is_empty());
     }

@@ -1,44 +1,99 @@
 //! The inodes that the kernel knows. They are counted by block, so a million of them take a thousand entries.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-use super::entry::{Entry, Folder, Ino};
+use super::entry::{Entry, File, Ino};
 
-pub struct Inodes {
-    root: Arc<Folder>,
-    /// One entry of each block, and the lookups of the whole block that the kernel has yet to forget.
-    blocks: Mutex<HashMap<u64, (Entry, u64)>>,
+/// What `chmod`, `chown` and `utime` have set. The bucket does not store it, so it lasts as long as the inode.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cosmetics {
+    pub mode: Option<u16>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub accessed: Option<SystemTime>,
+    pub modified: Option<SystemTime>,
 }
 
+#[derive(Default)]
+struct Known {
+    /// Those of the whole block that the kernel has yet to forget.
+    lookups: u64,
+    /// Any one entry of the block.
+    native: Option<Entry>,
+    /// Inodes that this mount's writes and renames have given another name or version.
+    moved: HashMap<Ino, Entry>,
+    cosmetics: HashMap<Ino, Cosmetics>,
+}
+
+pub struct Inodes(Mutex<HashMap<u64, Known>>);
+
 impl Inodes {
-    pub fn new(root: Arc<Folder>) -> Self {
-        Self { root, blocks: Mutex::default() }
+    pub(super) fn new(root: Entry) -> Self {
+        let inodes = Self(Mutex::default());
+        inodes.remember(&root);
+        inodes
     }
 
     pub fn remember(&self, entry: &Entry) {
-        self.blocks.lock().entry(entry.ino().block()).or_insert_with(|| (entry.clone(), 0)).1 += 1;
+        let mut blocks = self.0.lock();
+        let known = blocks.entry(entry.ino().block()).or_default();
+        known.lookups += 1;
+        if !entry.has_moved() {
+            known.native.get_or_insert_with(|| entry.clone());
+        } else if !entry.is_gone() || !known.moved.contains_key(&entry.ino()) {
+            known.moved.insert(entry.ino(), entry.clone());
+        }
+    }
+
+    pub(super) fn moved(&self, entry: &Entry) {
+        if let Some(known) = self.0.lock().get_mut(&entry.ino().block()) {
+            known.moved.insert(entry.ino(), entry.clone());
+        }
     }
 
     pub fn forget(&self, ino: Ino, lookups: u64) {
-        let mut blocks = self.blocks.lock();
-        if let Some((_, count)) = blocks.get_mut(&ino.block()) {
-            *count = count.saturating_sub(lookups);
-            if *count == 0 {
+        let mut blocks = self.0.lock();
+        if let Some(known) = blocks.get_mut(&ino.block()).filter(|_| ino != Ino::ROOT) {
+            known.lookups = known.lookups.saturating_sub(lookups);
+            if known.lookups == 0 {
                 blocks.remove(&ino.block());
             }
         }
     }
 
     pub fn get(&self, ino: Ino) -> Option<Entry> {
-        if ino == Ino::ROOT {
-            return Some(Entry::Folder(self.root.clone()));
-        }
-        match &self.blocks.lock().get(&ino.block())?.0 {
+        let blocks = self.0.lock();
+        let known = blocks.get(&ino.block())?;
+        known.moved.get(&ino).cloned().or_else(|| match known.native.as_ref()? {
             Entry::File(file) => file.sibling(ino).map(Entry::File),
-            folder => Some(folder.clone()),
+            folder => Some(folder.clone()).filter(|folder| folder.ino() == ino),
+        })
+    }
+
+    pub fn file(&self, ino: Ino) -> Option<File> {
+        match self.get(ino)? {
+            Entry::File(file) => Some(file),
+            Entry::Folder(_) => None,
+        }
+    }
+
+    pub fn cosmetics(&self, ino: Ino) -> Cosmetics {
+        self.0.lock().get(&ino.block()).and_then(|known| known.cosmetics.get(&ino).copied()).unwrap_or_default()
+    }
+
+    /// The file has been written to, which counts for more than an earlier `utime`.
+    pub fn forget_modified(&self, ino: Ino) {
+        if let Some(set) = self.0.lock().get_mut(&ino.block()).and_then(|known| known.cosmetics.get_mut(&ino)) {
+            set.modified = None;
+        }
+    }
+
+    pub fn change_cosmetics(&self, ino: Ino, change: impl FnOnce(&mut Cosmetics)) {
+        if let Some(known) = self.0.lock().get_mut(&ino.block()) {
+            change(known.cosmetics.entry(ino).or_default());
         }
     }
 }

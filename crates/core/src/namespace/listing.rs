@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use feedfs_store::{Item, Meta};
 use parking_lot::Mutex;
@@ -170,8 +171,8 @@ impl<'a> Intake<'a> {
                     held.filter(|entry| !self.is_hidden(entry) && seen.insert(entry.name().into())).collect();
             }
             entries.extend(std::mem::take(&mut self.unsettled).into_iter().filter(|entry| !self.is_hidden(entry)));
-            // Objects that a vanished folder had hidden are known only now.
-            if snapshot.len() != entries.len() {
+            // Files that are still being written were on no page, nor were those that a vanished folder had hidden.
+            if snapshot.len() != entries.len() || self.root.folder.written.load(Relaxed) {
                 let streamed: HashSet<_> = entries.iter().map(Entry::name).collect();
                 let missed: Vec<_> =
                     snapshot.iter().filter(|entry| !streamed.contains(entry.name())).cloned().collect();
@@ -208,7 +209,7 @@ impl Sink for Intake<'_> {
                         continue 'items;
                     }
                     Some((name, _)) => {
-                        let folder = self.index.add_folder(held, name, asked);
+                        let Some(folder) = self.index.add_folder(held, name, asked) else { continue 'items };
                         page.entries.push(Entry::Folder(folder.clone()));
                         self.tally.weight += Entry::Folder(folder.clone()).weight();
                         if !self.listing.deep {

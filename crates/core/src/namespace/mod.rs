@@ -1,5 +1,6 @@
 //! What exists: folders inferred from keys, and files no staler than the TTL.
 
+mod changes;
 mod contents;
 mod entry;
 mod index;
@@ -9,14 +10,16 @@ mod survey;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use feedfs_store::{ListFrom, ListRequest};
+use parking_lot::Mutex;
 
 pub use contents::Snapshot;
-pub use entry::{Entry, File, Folder, Ino};
+pub use entry::{Entry, File, Folder, Hold, Ino};
 pub use index::{Event, Listener};
-pub use inodes::Inodes;
+pub use inodes::{Cosmetics, Inodes};
 pub use listing::{Listing, Tally};
 
 use self::index::Index;
@@ -29,6 +32,8 @@ const SHORTEST_FOLDER_TTL: Ttl = Ttl(Duration::from_secs(1));
 
 pub struct Namespace {
     pub root: Arc<Folder>,
+    pub inodes: Inodes,
+    absences: Mutex<changes::Absences>,
     index: Index,
     transfers: Arc<Transfers>,
     ttl: Ttl,
@@ -53,7 +58,8 @@ impl Entries {
 impl Namespace {
     pub fn new(transfers: Arc<Transfers>, prefix: &str, ttl: Ttl, index_size: u64, listener: Listener) -> Arc<Self> {
         let root = Folder::new(prefix, None, Time::now());
-        Arc::new(Self { root, index: Index::new(index_size, listener), transfers, ttl })
+        let (inodes, absences) = (Inodes::new(Entry::Folder(root.clone())), Mutex::default());
+        Arc::new(Self { root, inodes, absences, index: Index::new(index_size, listener), transfers, ttl })
     }
 
     pub fn hidden_keys(&self) -> usize {
@@ -68,6 +74,7 @@ impl Namespace {
     pub fn valid_for(&self, entry: &Entry) -> Duration {
         match entry {
             _ if entry.is_gone() => Duration::ZERO,
+            Entry::File(file) if file.is_unexamined() => Duration::ZERO,
             Entry::File(_) => self.ttl.left(entry.checked().get()),
             Entry::Folder(_) => self.ttl.max(SHORTEST_FOLDER_TTL).left(entry.checked().get()),
         }
@@ -78,7 +85,7 @@ impl Namespace {
             return Err(Error::NotFound);
         }
         let entry = match self.index.get(parent, name) {
-            Some(entry) if !self.valid_for(&entry).is_zero() => entry,
+            Some(entry) if entry.has_changes() || !self.valid_for(&entry).is_zero() => entry,
             known => {
                 let entry = Box::pin(self.check(parent, name, known)).await?;
                 self.note_check(parent, matches!(entry, Entry::Folder(_)));
@@ -121,14 +128,18 @@ impl Namespace {
             if let Ok(Some(_)) = object {
                 self.index.hide(&key, "has the name of a folder");
             }
-            Entry::Folder(self.index.add_folder(&held, name, asked))
+            self.index
+                .add_folder(&held, name, asked)
+                .map(Entry::Folder)
+                .or_else(|| self.index.get(parent, name))
+                .ok_or(Error::NotFound)?
         } else {
             let object = object?;
             if let Some(old) = known.filter(|old| object.is_none() || matches!(old, Entry::Folder(_))) {
                 self.index.remove(parent, &old, asked);
             }
             let mut shown = Vec::new();
-            self.index.add_files(&held, &[(name, &object.ok_or(Error::NotFound)?)], asked, &mut shown);
+            object.inspect(|head| self.index.add_files(&held, &[(name, &head.meta)], asked, &mut shown));
             shown.pop().or_else(|| self.index.get(parent, name)).ok_or(Error::NotFound)?
         };
         parent.ancestors().for_each(|folder| folder.checked.advance(asked));
@@ -137,18 +148,59 @@ impl Namespace {
     }
 
     async fn has_keys_below(&self, key: &str) -> Result<bool> {
-        let mut request = ListRequest { prefix: format!("{key}/"), deep: false, from: ListFrom::Start, limit: 1 };
+        Ok(!self.first_keys(&format!("{key}/"), 1).await?.is_empty())
+    }
+
+    /// At least `count` of the keys and prefixes that the bucket has directly below `prefix`, if it has as many.
+    pub async fn first_keys(&self, prefix: &str, count: usize) -> Result<Vec<String>> {
+        let mut request = ListRequest { prefix: prefix.into(), deep: false, from: ListFrom::Start, limit: count };
+        let mut keys = Vec::new();
         loop {
             let page = self.transfers.list(&request).await?;
-            match page.next.filter(|_| page.items.is_empty()) {
+            keys.extend(page.items.into_iter().map(|item| item.key));
+            match page.next.filter(|_| keys.len() < count) {
                 Some(token) => request.from = ListFrom::Token(token),
-                None => return Ok(!page.items.is_empty()),
+                None => return Ok(keys),
             }
         }
     }
 
+    /// Checks the version now, whatever the TTL. The file is marked gone if it has changed.
+    pub async fn refresh(&self, file: &File) -> Result<()> {
+        match self.check(file.folder(), file.name(), Some(Entry::File(file.clone()))).await {
+            Ok(_) | Err(Error::NotFound) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// What to show for entries of a snapshot: each one's successor if it has been replaced, and None if it has been
+    /// deleted. Empty objects are examined first, since they may be links.
+    pub async fn current(&self, folder: &Arc<Folder>, entries: Vec<Entry>) -> Result<Vec<Option<Entry>>> {
+        let successor = |entry: Entry| if entry.is_gone() { self.index.get(folder, entry.name()) } else { Some(entry) };
+        let mut entries: Vec<_> = entries.into_iter().map(successor).collect();
+        let unexamined =
+            entries.iter_mut().filter(|entry| matches!(entry, Some(Entry::File(file)) if file.is_unexamined()));
+        let examine = async |entry: &mut Option<Entry>| {
+            let name = entry.as_ref().map_or(String::new(), |entry| entry.name().into());
+            *entry = match self.check(folder, &name, entry.take()).await {
+                Err(Error::NotFound) => None,
+                found => Some(found?),
+            };
+            Ok::<_, Error>(())
+        };
+        let examinations: Vec<_> = unexamined.map(examine).collect();
+        futures::future::try_join_all(examinations).await?;
+        Ok(entries)
+    }
+
+    /// A listing of the folder that began before this is too old to show.
+    fn fresh_since(&self, folder: &Folder) -> Time {
+        let ttl = if folder.written.load(Relaxed) { Ttl::ZERO } else { self.ttl };
+        Time((Time::now().0 + 1).saturating_sub(ttl.0.as_micros() as u64))
+    }
+
     pub fn entries(self: &Arc<Self>, folder: &Arc<Folder>) -> Entries {
-        self.entries_since(folder, Time(Time::now().0.saturating_sub(self.ttl.0.as_micros() as u64)))
+        self.entries_since(folder, self.fresh_since(folder))
     }
 
     /// The entries, as a listing that began no earlier than `since` shows them.

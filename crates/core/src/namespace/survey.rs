@@ -70,7 +70,7 @@ impl Namespace {
     /// Joins a listing that is running and fresh, or starts one. It has no credit of its own.
     pub fn survey(self: &Arc<Self>, folder: &Arc<Folder>, deep: bool) -> Arc<Listing> {
         let running = &mut folder.activity.lock().running[usize::from(deep)];
-        if let Some(listing) = running.as_ref().filter(|listing| deep || self.ttl.covers(listing.began)) {
+        if let Some(listing) = running.as_ref().filter(|listing| deep || listing.began >= self.fresh_since(folder)) {
             return listing.clone();
         }
         let listing = running.insert(Listing::new(deep)).clone();

@@ -1,5 +1,6 @@
 //! What to fetch, what to evict and how fast. These are state machines with no I/O and no clock of their own.
 
+pub mod closing;
 pub mod concurrency;
 pub mod detect;
 pub mod epoch;

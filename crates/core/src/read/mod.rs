@@ -42,6 +42,7 @@ pub struct Reader {
 /// A program's hold on an object. Fetching ahead within it goes on only while there is one.
 pub struct Handle {
     object: Arc<Object>,
+    pub opened_as: File,
     /// False when the kernel does not say when the file is closed.
     is_open: bool,
 }
@@ -83,11 +84,16 @@ impl Reader {
         let id = self.cache.id(&key, &meta);
         let mut objects = self.objects.lock();
         let slot = objects.entry(id).or_default();
-        slot.upgrade().unwrap_or_else(|| {
-            let object = Arc::new(Object::new(self.clone(), file.clone(), key, meta, id));
-            *slot = Arc::downgrade(&object);
-            object
-        })
+        // One that is known to be gone would fetch nothing ahead, though the same content is back under its key.
+        let shared = slot.upgrade();
+        if let Some(shared) = shared.as_ref().filter(|shared| !shared.file.is_gone() || file.is_gone()) {
+            return shared.clone();
+        }
+        let object = Arc::new(Object::new(self.clone(), file.clone(), key, meta, id));
+        *slot = Arc::downgrade(&object);
+        // Dropping the old one may take this lock.
+        drop(objects);
+        object
     }
 
     fn closed(&self, id: Id) {
@@ -100,7 +106,7 @@ impl Reader {
     pub fn open(self: &Arc<Self>, file: &File, is_open: bool) -> Handle {
         let object = self.object(file);
         object.state.lock().handles += 1;
-        Handle { object, is_open }
+        Handle { object, opened_as: file.clone(), is_open }
     }
 
     /// The cache's file, if the kernel may read it directly.

@@ -1,7 +1,7 @@
 //! Admission: every request holds a permit, which stands for one connection and the memory that it may fill.
 //!
-//! Demand has a lane of its own, so it never queues behind speculation. The other two priorities share a lane whose
-//! width adapts to the link.
+//! Demand has a lane of its own, so it never queues behind speculation. So have uploads. The other two priorities share
+//! a lane whose width adapts to the link.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use crate::policy::concurrency::Concurrency;
 use crate::{KIB, MIB};
 
 const DEMAND_REQUESTS: usize = 256;
+const UPLOAD_REQUESTS: usize = 128;
 const LANE_MEMORY: u64 = 96 * MIB;
 /// What a connection holds besides the caller's buffer.
 const CONNECTION_MEMORY: u64 = 128 * KIB;
@@ -25,13 +26,19 @@ pub enum Priority {
     Ahead,
     /// A file that nobody has opened.
     Speculative,
+    /// Any request that changes the bucket.
+    Upload,
 }
 
 impl Priority {
-    const ALL: [Self; 3] = [Self::Demand, Self::Ahead, Self::Speculative];
+    const ALL: [Self; 4] = [Self::Demand, Self::Ahead, Self::Speculative, Self::Upload];
 
     fn lane(self) -> usize {
-        usize::from(self != Self::Demand)
+        match self {
+            Self::Demand => 0,
+            Self::Ahead | Self::Speculative => 1,
+            Self::Upload => 2,
+        }
     }
 }
 
@@ -49,8 +56,8 @@ struct Lane {
 
 #[derive(Default)]
 struct State {
-    lanes: [Lane; 2],
-    queues: [VecDeque<(u64, oneshot::Sender<Permit>)>; 3],
+    lanes: [Lane; 3],
+    queues: [VecDeque<(u64, oneshot::Sender<Permit>)>; 4],
     concurrency: Concurrency,
 }
 
@@ -58,8 +65,8 @@ impl State {
     /// Takes a place in the lane if it has one.
     fn enter(&mut self, priority: Priority, memory: u64) -> bool {
         let lane = &mut self.lanes[priority.lane()];
-        let width = if priority == Priority::Demand { DEMAND_REQUESTS } else { self.concurrency.window() };
-        if lane.requests >= width && priority != Priority::Demand {
+        let width = [DEMAND_REQUESTS, self.concurrency.window(), UPLOAD_REQUESTS][priority.lane()];
+        if lane.requests >= width && priority.lane() == Priority::Ahead.lane() {
             self.concurrency.filled();
         }
         let fits = lane.requests == 0 || (lane.requests < width && lane.memory + memory <= LANE_MEMORY);

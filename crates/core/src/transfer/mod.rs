@@ -1,5 +1,6 @@
 //! The one scheduler for requests to the bucket: who goes first, how much memory they may hold, and when to try again.
 
+mod changes;
 mod download;
 mod gate;
 pub mod listing;
@@ -8,7 +9,7 @@ mod pace;
 use std::sync::Arc;
 use std::time::Duration;
 
-use feedfs_store::{Error, ListRequest, Meta, Page, Result, Store};
+use feedfs_store::{Error, Head, ListRequest, Page, Result, Store};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -36,8 +37,8 @@ impl Transfers {
         Arc::new(Self { store, gate: Arc::default(), pace: Mutex::default(), patience })
     }
 
-    pub fn scope(&self) -> &str {
-        self.store.scope()
+    pub fn location(&self) -> &str {
+        self.store.location()
     }
 
     /// Waits for a turn to make one request that holds up to `memory` bytes at a time.
@@ -49,15 +50,15 @@ impl Transfers {
         self.gate.try_admit(priority, memory)
     }
 
-    pub async fn head(&self, key: &str) -> Result<Option<Meta>> {
+    pub async fn head(&self, key: &str) -> Result<Option<Head>> {
         let _permit = self.admit(Priority::Demand, 0).await;
         self.persist(&mut Attempts::new(), Kind::Object, || self.store.head(key)).await
     }
 
     /// Listings limit their own concurrency, and readers wait for them, so they count as demand.
     pub async fn list(&self, request: &ListRequest) -> Result<Page> {
-        let kind = if request.limit > 1 { Kind::Page } else { Kind::Probe };
-        let _permit = self.admit(Priority::Demand, if request.limit > 1 { PAGE_MEMORY } else { 0 }).await;
+        let (kind, memory) = if request.limit > 2 { (Kind::Page, PAGE_MEMORY) } else { (Kind::Probe, 0) };
+        let _permit = self.admit(Priority::Demand, memory).await;
         self.persist(&mut Attempts::new(), kind, || self.store.list(request)).await
     }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use feedfs_core::cache::{Cache, Presence, Room};
 use feedfs_core::{CacheSize, Settings};
-use feedfs_store::{Meta, Version};
+use feedfs_store::{Link, Meta, Version};
 
 use crate::harness::{MIB, World, eventually, files_below, shuffled};
 
@@ -162,7 +162,7 @@ async fn files_are_private_and_versioned() {
 fn another_identity_finds_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let open = |scope| Cache::open(scope, &[folder.path().into()], CacheSize::Auto).unwrap();
-    let meta = Meta { size: 2, modified: 0, version: Version("v".into()), surcharged: false };
+    let meta = Meta { size: 2, modified: 0, version: Version("v".into()), surcharged: false, link: Link::No };
     let first = open("alice");
     first.reserve(first.id("key", &meta), 2, 2, Room::ANY).unwrap().write(0, b"hi").unwrap();
     for (scope, expected) in [("alice", Presence::Complete), ("bob", Presence::Absent)] {

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use feedfs_core::namespace::{Entry, Ino};
+use feedfs_core::namespace::Ino;
 use feedfs_core::{Error, Ttl};
 use feedfs_sim::{Counters, Faults, Link, Object};
 use tokio::time::sleep;
@@ -71,11 +71,11 @@ async fn an_open_folder_keeps_its_snapshot() {
     let world = World::new(&["{5}=1"]);
     let mount = world.mount_with(|settings| settings.ttl = Ttl::ZERO).await;
     let handle = mount.open_folder();
-    mount.folder_entries(Ino::ROOT, handle, true).unwrap().from(0, 2).await.unwrap();
+    mount.read_folder(Ino::ROOT, handle, true, 0, 2).await.unwrap();
     world.sim.bucket.delete("0");
     assert_eq!(mount.list("").await, ["1", "2", "3", "4"]);
-    let rest = mount.folder_entries(Ino::ROOT, handle, false).unwrap().from(2, 9).await.unwrap();
-    assert_eq!(rest.iter().map(Entry::name).collect::<Vec<_>>(), ["2", "3", "4"]);
+    let (_, rest) = mount.read_folder(Ino::ROOT, handle, false, 2, 9).await.unwrap();
+    assert_eq!(rest.iter().map(|(_, entry)| entry.name()).collect::<Vec<_>>(), ["2", "3", "4"]);
 }
 
 #[tokio::test]

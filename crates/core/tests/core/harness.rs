@@ -3,12 +3,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use feedfs_core::fs::Fs;
-use feedfs_core::namespace::{Entry, Ino};
-use feedfs_core::{Result, Settings, Ttl};
+use feedfs_core::fs::{Caller, Fs, Processes};
+use feedfs_core::namespace::{Entry, File, Ino};
+use feedfs_core::policy::closing::Closer;
+use feedfs_core::{Error, Result, Settings, Ttl};
 use feedfs_sim::{Access, Bucket, Counters, Link, Object, Sim};
 use feedfs_store::{S3Options, Source};
-use futures::StreamExt;
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt};
 use tempfile::TempDir;
 
 pub const KIB: u64 = 1 << 10;
@@ -17,12 +19,32 @@ pub const MIB: u64 = 1 << 20;
 pub struct World {
     pub sim: Sim,
     pub cache: TempDir,
+    pub staging: TempDir,
 }
+
+/// Threads are their own processes, and always close a file because they are done with it.
+struct Orderly;
+
+impl Processes for Orderly {
+    fn process_of(&self, thread: u32) -> u32 {
+        thread
+    }
+
+    fn inspect(&self, _: u32, _: Option<File>) -> BoxFuture<'static, Closer> {
+        async { Closer::Finished }.boxed()
+    }
+}
+
+const CALLER: Caller = Caller { thread: Some(1), appends: false };
 
 impl World {
     pub fn new(datasets: &[&str]) -> Self {
         let bucket = Bucket::new(datasets.iter().map(|text| text.parse().unwrap()).collect());
-        Self { sim: Sim::start(bucket, Link::default(), Access::Anonymous).unwrap(), cache: TempDir::new().unwrap() }
+        Self {
+            sim: Sim::start(bucket, Link::default(), Access::Anonymous).unwrap(),
+            cache: TempDir::new().unwrap(),
+            staging: TempDir::new().unwrap(),
+        }
     }
 
     pub fn put(&self, key: &str, bytes: impl AsRef<[u8]>) {
@@ -52,10 +74,16 @@ impl World {
         let options = S3Options { endpoint_url: Some(self.sim.endpoint()), anonymous: true, ..S3Options::default() };
         let store = feedfs_store::connect(&source, &options).await.unwrap();
         let cache_dirs = vec![self.cache.path().into()];
-        let mut settings = Settings { cache_dirs, ttl: Ttl::FOREVER, prefetch: false, ..Settings::default() };
+        let mut settings = Settings {
+            cache_dirs,
+            staging_dir: self.staging.path().into(),
+            ttl: Ttl::FOREVER,
+            prefetch: false,
+            ..Settings::default()
+        };
         change(&mut settings);
         self.sim.take_counters();
-        Mount(Fs::new(store, source.prefix(), settings).unwrap().0)
+        Mount(Fs::new(store, source.prefix(), settings, Arc::new(Orderly)).await.unwrap().0)
     }
 
     /// The counts since the last call, once requests have stopped.
@@ -72,6 +100,8 @@ impl World {
             total.gets += more.gets;
             total.bytes += more.bytes;
             total.faults += more.faults;
+            total.writes += more.writes;
+            total.bytes_written += more.bytes_written;
         }
     }
 
@@ -135,22 +165,54 @@ impl Mount {
     pub async fn open_path(&self, path: &str) -> Result<OpenFile> {
         let ino = self.find(path).await?.ino();
         self.open(ino, |_| Err(std::io::ErrorKind::Unsupported.into()))?;
-        Ok(OpenFile { fs: self.0.clone(), ino })
+        Ok(OpenFile { fs: self.0.clone(), ino, writes: false })
+    }
+
+    pub async fn place(&self, path: &str) -> Result<(Ino, String)> {
+        let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
+        Ok((self.find(folder).await?.ino(), name.into()))
+    }
+
+    /// Creates the file if it is missing.
+    pub async fn open_writer(&self, path: &str, truncates: bool) -> Result<OpenFile> {
+        let open = async || match (self.place(path).await?, self.find(path).await) {
+            ((folder, name), Err(Error::NotFound)) => Ok(self.create(folder, &name, CALLER, true).await?.0.ino()),
+            (_, found) => {
+                let ino = found?.ino();
+                self.open_to_write(ino, CALLER, true, truncates).await.map(|_| ino)
+            }
+        };
+        let ino = match open().await {
+            Err(Error::Stale) => open().await,
+            opened => opened,
+        }?;
+        Ok(OpenFile { fs: self.0.clone(), ino, writes: true })
+    }
+
+    pub async fn save(&self, path: &str, bytes: &[u8]) -> Result<()> {
+        let file = self.open_writer(path, true).await?;
+        file.write(0, bytes).await?;
+        file.flush().await
+    }
+
+    pub async fn rename_path(&self, from: &str, to: &str) -> Result<()> {
+        let _ = self.find(to).await;
+        self.rename(self.place(from).await?, self.place(to).await?, true).await
     }
 
     pub async fn read_all(&self, path: &str) -> Result<Vec<u8>> {
         let file = self.open_path(path).await?;
-        file.read(0..self.file(file.ino)?.size()).await
+        file.read(0..self.stat(&self.file(file.ino)?).size).await
     }
 
     /// Names, with a "/" after each folder's.
     pub async fn list(&self, path: &str) -> Vec<String> {
         let handle = self.open_folder();
-        let entries = self.folder_entries(self.find(path).await.unwrap().ino(), handle, true).unwrap();
-        let mut names = Vec::new();
-        while let batch @ [_, ..] = &entries.from(names.len(), 700).await.unwrap()[..] {
+        let (ino, mut names, mut offset) = (self.find(path).await.unwrap().ino(), Vec::new(), 0);
+        while let batch @ [.., (last, _)] = &self.read_folder(ino, handle, false, offset, 700).await.unwrap().1[..] {
+            offset = last + 1;
             let slash = |entry: &Entry| if matches!(entry, Entry::Folder(_)) { "/" } else { "" };
-            names.extend(batch.iter().map(|entry| format!("{}{}", entry.name(), slash(entry))));
+            names.extend(batch.iter().map(|(_, entry)| format!("{}{}", entry.name(), slash(entry))));
         }
         self.release_folder(handle);
         names
@@ -169,9 +231,30 @@ impl Mount {
 pub struct OpenFile {
     fs: Arc<Fs>,
     pub ino: Ino,
+    writes: bool,
 }
 
 impl OpenFile {
+    pub async fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        for (offset, chunk) in (offset..).step_by(1 << 20).zip(bytes.chunks(1 << 20)) {
+            self.fs.write(self.ino, offset, chunk, CALLER).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn append(&self, bytes: &[u8]) -> Result<()> {
+        let end = self.fs.stat(&self.fs.file(self.ino)?).size;
+        self.fs.write(self.ino, end, bytes, Caller { appends: true, ..CALLER }).await
+    }
+
+    pub async fn truncate(&self, size: u64) -> Result<()> {
+        self.fs.truncate_open(self.ino, size, CALLER).await
+    }
+
+    pub async fn flush(&self) -> Result<()> {
+        self.fs.flush(self.ino, 1).await
+    }
+
     pub async fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         for start in range.clone().step_by(128 << 10) {
@@ -183,6 +266,6 @@ impl OpenFile {
 
 impl Drop for OpenFile {
     fn drop(&mut self) {
-        self.fs.release(self.ino);
+        if self.writes { self.fs.release_writer(self.ino) } else { self.fs.release(self.ino) }
     }
 }

@@ -109,8 +109,8 @@ async fn a_huge_folder_streams_and_answers_lookups_meanwhile() {
     let world = World::new(&["{100000000}=1"]);
     world.sim.set_link(Link { latency_ms: 20.0, ..Link::default() });
     let mount = world.mount().await;
-    let entries = mount.folder_entries(Ino::ROOT, mount.open_folder(), true).unwrap();
-    assert_eq!(entries.from(0, 1).await.unwrap()[0].name(), "00000000");
+    let (_, first) = mount.read_folder(Ino::ROOT, mount.open_folder(), true, 0, 1).await.unwrap();
+    assert_eq!(first[0].1.name(), "00000000");
     world.check(&mount, "99999999").await;
 }
 
@@ -145,7 +145,6 @@ async fn a_local_folder_is_a_bucket() {
     let source = tempfile::tempdir().unwrap();
     world.sim.bucket.copy_to(source.path()).unwrap();
     std::os::unix::fs::symlink("a.txt", source.path().join("link")).unwrap();
-    std::os::unix::fs::symlink("nowhere", source.path().join("broken")).unwrap();
     let url = format!("file://{}", source.path().display());
     let mut expected = [world.keys(""), vec!["link".into()]].concat();
     expected.sort();
@@ -154,7 +153,7 @@ async fn a_local_folder_is_a_bucket() {
     assert_eq!(selected.len(), expected.len());
     assert_eq!(mount.walk("").await, expected);
     world.check(&mount, "a/1499").await;
-    assert!(mount.read_all("link").await.unwrap() == world.bytes("a.txt"));
+    assert_eq!(mount.read_link(mount.find("link").await.unwrap().ino()).unwrap(), "a.txt");
 
     let open = mount.open_path("a.txt").await.unwrap();
     std::fs::write(source.path().join("a.txt"), vec![0; 6_000_000]).unwrap();

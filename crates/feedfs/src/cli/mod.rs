@@ -18,7 +18,7 @@ enum Command {
     Demo(demo::Demo),
     /// Show a bucket as a folder. Returns once the folder is usable
     Mount(Box<mount::Mount>),
-    /// Unmount a folder, and wait for its daemon to end
+    /// Wait for uploads, then unmount a folder
     Unmount(unmount::Unmount),
     /// Fill a mount's cache now, or tell it what will be read next
     Warm(warm::Warm),

@@ -6,11 +6,14 @@ use std::io::{IsTerminal, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Context;
 use feedfs_store::Source;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::writer::{BoxMakeWriter, MakeWriterExt};
 
 use super::options::{Options, user_folder};
 use crate::daemon;
@@ -51,15 +54,22 @@ impl Mount {
         };
         let filter = EnvFilter::try_from_env("FEEDFS_LOG").unwrap_or_else(|_| EnvFilter::new("error,feedfs=info"));
         let colours = log.is_none() && std::io::stderr().is_terminal();
+        // Until the folder is usable, the terminal hears everything too. After that, standard error is the log itself.
+        static READY: AtomicBool = AtomicBool::new(false);
+        let writer = match log.as_ref().map(File::try_clone).transpose()? {
+            Some(log) => BoxMakeWriter::new(std::io::stderr.with_filter(|_| !READY.load(Relaxed)).and(Arc::new(log))),
+            None => BoxMakeWriter::new(std::io::stderr),
+        };
         tracing_subscriber::fmt()
             .with_env_filter(filter)
             .with_target(false)
             .with_ansi(colours)
-            .with_writer(std::io::stderr)
+            .with_writer(writer)
             .init();
 
         let mount = daemon::Mount { source: self.source, s3: options.s3(), settings: options.settings()?, at };
         mount.run(|| {
+            READY.store(true, Relaxed);
             log.map(rustix::stdio::dup2_stderr).transpose()?;
             if options.foreground { Ok(()) } else { detach() }
         })?;

@@ -52,9 +52,29 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", allow_negative_numbers = true, help_heading = "Cache")]
     index_size: Option<Size>,
 
-    /// Promise that nothing will be written, which allows the kernel's fastest path
-    #[arg(long)]
+    /// Refuse writes, which also allows the kernel's fastest path
+    #[arg(long, help_heading = "Writing")]
     read_only: bool,
+    /// Where written bytes wait for their upload [default: the first --cache-dir on a disk, or ~/.local/state/feedfs]
+    #[arg(long, value_name = "DIR", help_heading = "Writing")]
+    staging_dir: Option<PathBuf>,
+    /// Files whose close does not wait for the upload. Repeat it for more; '' is none [default: events.out.tfevents.*]
+    #[arg(long, value_name = "GLOB", help_heading = "Writing")]
+    #[serde(deserialize_with = "one_or_many")]
+    write_back: Vec<String>,
+    /// Server-side encryption for what is written
+    #[arg(long, value_name = "KIND", value_parser = ["AES256", "aws:kms", "aws:kms:dsse"], help_heading = "Writing")]
+    sse: Option<String>,
+    /// The KMS key for it. Implies --sse aws:kms
+    #[arg(long, value_name = "KEY", help_heading = "Writing")]
+    sse_kms_key_id: Option<String>,
+    /// The storage class of what is written, such as INTELLIGENT_TIERING
+    #[arg(long, value_name = "CLASS", help_heading = "Writing")]
+    storage_class: Option<String>,
+
+    /// Follow symlinks that lead out of the mount. Anyone who can write to the bucket can plant one
+    #[arg(long)]
+    allow_outside_links: bool,
     /// Stay attached until the folder is unmounted, and log to standard error
     #[arg(long)]
     pub foreground: bool,
@@ -120,16 +140,16 @@ impl<'de> Deserialize<'de> for Seconds {
     }
 }
 
-fn one_or_many<'de, D: Deserializer<'de>>(yaml: D) -> Result<Vec<PathBuf>, D::Error> {
+fn one_or_many<'de, D: Deserializer<'de>, T: Deserialize<'de>>(yaml: D) -> Result<Vec<T>, D::Error> {
     #[derive(Deserialize)]
-    #[serde(untagged, expecting = "a folder or a list of folders")]
-    enum Folders {
-        One(PathBuf),
-        Many(Vec<PathBuf>),
+    #[serde(untagged, expecting = "text or a list")]
+    enum Values<T> {
+        One(T),
+        Many(Vec<T>),
     }
     Ok(match Option::deserialize(yaml)? {
-        Some(Folders::One(folder)) => vec![folder],
-        Some(Folders::Many(folders)) => folders,
+        Some(Values::One(value)) => vec![value],
+        Some(Values::Many(values)) => values,
         None => Vec::new(),
     })
 }
@@ -167,6 +187,12 @@ impl Options {
             eviction: self.eviction.or(file.eviction),
             index_size: self.index_size.or(file.index_size),
             read_only: self.read_only || file.read_only,
+            staging_dir: self.staging_dir.or(file.staging_dir.map(locate)),
+            write_back: if self.write_back.is_empty() { file.write_back } else { self.write_back },
+            sse: self.sse.or(file.sse),
+            sse_kms_key_id: self.sse_kms_key_id.or(file.sse_kms_key_id),
+            storage_class: self.storage_class.or(file.storage_class),
+            allow_outside_links: self.allow_outside_links || file.allow_outside_links,
             foreground: self.foreground || file.foreground,
             log_file: self.log_file.or(file.log_file.map(locate)),
         })
@@ -174,7 +200,17 @@ impl Options {
 
     pub fn s3(&self) -> S3Options {
         let (endpoint_url, region, profile) = (self.endpoint_url.clone(), self.region.clone(), self.profile.clone());
-        S3Options { endpoint_url, region, profile, anonymous: self.no_sign_request }
+        let (sse, sse_kms_key_id, storage_class) =
+            (self.sse.clone(), self.sse_kms_key_id.clone(), self.storage_class.clone());
+        S3Options { endpoint_url, region, profile, anonymous: self.no_sign_request, sse, sse_kms_key_id, storage_class }
+    }
+
+    /// On the cache's disk, a written file joins the cache without being copied. In RAM it would not outlast a restart.
+    fn staging_dir(&self) -> anyhow::Result<PathBuf> {
+        let on_disk = self.cache_dir.iter().find(|folder| !feedfs_core::is_in_ram(folder));
+        let folder =
+            self.staging_dir.as_ref().or(on_disk).cloned().or_else(|| user_folder("XDG_STATE_HOME", ".local/state"));
+        Ok(std::path::absolute(folder.context("there is no home folder; pass --staging-dir")?)?)
     }
 
     pub fn settings(&self) -> anyhow::Result<Settings> {
@@ -193,6 +229,9 @@ impl Options {
             cache_file_for_range_read: self.cache_file_for_range_read,
             ttl: self.ttl.map_or(defaults.ttl, |ttl| ttl.0),
             read_only: self.read_only,
+            staging_dir: if self.read_only { PathBuf::new() } else { self.staging_dir()? },
+            write_back: if self.write_back.is_empty() { defaults.write_back.clone() } else { self.write_back.clone() },
+            allow_outside_links: self.allow_outside_links,
             prefetch: self.prefetch != Some(Prefetch::Off),
             prefetch_limit: self.prefetch_limit.and_then(|size| size.0).unwrap_or(defaults.prefetch_limit),
             epoch_eviction: self.eviction != Some(Eviction::Lru),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
-use crate::control::Client;
+use crate::control::{Client, Request};
 use crate::fuse::{Mountpoint, When};
 
 /// A daemon lives on while its folder is also mounted elsewhere, as in a container.
@@ -19,11 +19,20 @@ pub struct Unmount {
 
 impl Unmount {
     pub fn run(self) -> anyhow::Result<()> {
-        let at = Mountpoint::new(&self.dir)?;
+        let (at, mut failures) = (Mountpoint::new(&self.dir)?, Vec::new());
         ensure!(at.is_feedfs()?, "{} is not a feedfs mount", at.path.display());
+        if let Ok(daemon) = Client::connect(&at.path) {
+            // A file that fails is kept for recovery, so that is no reason to stay mounted.
+            failures = daemon.ask(&Request::Drain, |_| {})?.failures;
+        }
         let daemon = Client::connect(&at.path);
         at.unmount(if at.is_dead() { When::Now } else { When::Unused })?;
         daemon.into_iter().for_each(|daemon| daemon.wait_for_exit(PATIENCE));
+        failures.iter().for_each(|(key, reason)| eprintln!("{key:?}: {reason}"));
+        ensure!(
+            failures.is_empty(),
+            "unmounted, but these files are not in the bucket; the mount's log says where they are kept"
+        );
         Ok(())
     }
 }

@@ -1,7 +1,9 @@
 //! The kernel adapter: replies, open modes and errno. It decides nothing.
 
+mod attributes;
 mod mountpoint;
 mod operations;
+mod processes;
 mod request;
 
 use std::io;
@@ -10,11 +12,12 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, anyhow};
 use feedfs_core::fs::{Forgotten, Fs};
-use feedfs_core::namespace::Entry;
+use feedfs_core::namespace::{Entry, Event};
 use fuser::{Config, INodeNo, MountOption, Notifier, Session};
 
 pub use mountpoint::{Mountpoint, When};
 pub use operations::CONTROL_LINK;
+pub use processes::Proc;
 
 use self::operations::Adapter;
 
@@ -28,7 +31,7 @@ pub fn mount(fs: Arc<Fs>, forgotten: Forgotten, source: &str, at: &Path, control
     config.mount_options = vec![
         MountOption::FSName(source.into()),
         MountOption::CUSTOM("subtype=feedfs".into()),
-        MountOption::RO,
+        if fs.settings.read_only { MountOption::RO } else { MountOption::RW },
         MountOption::NoAtime,
     ];
     // Threads wait for the cache disk, so there are more of them than cores.
@@ -47,9 +50,15 @@ impl Mounted {
 }
 
 fn forget(forgotten: &Forgotten, kernel: &Notifier) {
-    for (folder, entries) in forgotten {
-        for file in entries.iter().filter(|entry| matches!(entry, Entry::File(_))) {
-            let _ = kernel.inval_entry(INodeNo(folder.0), file.name().as_ref());
+    for event in forgotten {
+        match event {
+            Event::Forgotten(folder, entries) => {
+                for file in entries.iter().filter(|entry| matches!(entry, Entry::File(file) if !file.is_held())) {
+                    let _ = kernel.inval_entry(INodeNo(folder.0), file.name().as_ref());
+                }
+            }
+            Event::Outdated(folder, name) => drop(kernel.inval_entry(INodeNo(folder.0), name.as_ref())),
+            Event::Gone(_) => {}
         }
     }
 }

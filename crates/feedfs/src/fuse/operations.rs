@@ -2,26 +2,31 @@
 
 use std::ffi::OsStr;
 use std::io::{self, IoSlice};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
-use feedfs_core::fs::{Backing, Fs, Kernel, Opened};
+use feedfs_core::fs::{Backing, Caller, Fs, Kernel, LONGEST_NEW_NAME, Opened};
 use feedfs_core::namespace::{Entry, Ino};
-use feedfs_core::{Error, Ttl};
+use feedfs_core::{Error, Result};
 use fuser::{
-    BackingId, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
-    IoctlFlags, KernelConfig, LockOwner, Notifier, OpenFlags, ReplyAttr, ReplyData, ReplyDirectoryPlus, ReplyEmpty,
-    ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, Request,
+    BackingId, BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
+    InitFlags, IoctlFlags, KernelConfig, LockOwner, Notifier, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
+    ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, Request,
+    TimeOrNow, WriteFlags,
 };
+use rustix::fs::OFlags;
 use tokio::runtime::Handle;
 
+use super::attributes::{ATTRIBUTES_TTL, FILE_MODE, FOLDER_MODE, Template};
 use super::request::{answer, errno};
 
 /// An unlisted link in the mount's root that names the control socket. No key can have this name, as it is not UTF-8.
 pub const CONTROL_LINK: &[u8] = b"\xfffeedfs";
 const CONTROL_INO: INodeNo = INodeNo(2);
-/// An inode is one version, so its attributes never change.
-const ATTRIBUTES_TTL: Duration = Ttl::FOREVER.0;
+/// A file's handle says only whether it was opened for writing.
+const READER: FileHandle = FileHandle(0);
+const WRITER: FileHandle = FileHandle(1);
 /// "." and "..".
 const DOTS: u64 = 2;
 /// The least that an entry takes in a READDIRPLUS reply.
@@ -32,45 +37,80 @@ pub struct Adapter {
     runtime: Handle,
     notifier: Arc<OnceLock<Notifier>>,
     control: String,
-    /// The attributes of the root, from which all others differ little.
-    template: FileAttr,
+    template: Template,
+}
+
+/// A key is UTF-8, so no other name can be made.
+macro_rules! utf8 {
+    ($name:expr, $reply:ident) => {
+        match $name.to_str() {
+            Some(name) => name.to_owned(),
+            None => return $reply.error(Errno::EILSEQ),
+        }
+    };
 }
 
 impl Adapter {
     pub fn new(fs: Arc<Fs>, control: &str, notifier: Arc<OnceLock<Notifier>>) -> Self {
-        let now = std::time::SystemTime::now();
-        let template = FileAttr {
-            ino: INodeNo::ROOT,
-            size: 0,
-            blocks: 0,
-            atime: now,
-            mtime: now,
-            ctime: now,
-            crtime: now,
-            kind: FileType::Directory,
-            perm: 0o755,
-            // 1 tells `find` that the number of subfolders is not known.
-            nlink: 1,
-            uid: rustix::process::getuid().as_raw(),
-            gid: rustix::process::getgid().as_raw(),
-            rdev: 0,
-            blksize: 4096,
-            flags: 0,
-        };
-        Self { fs, runtime: Handle::current(), notifier, control: control.into(), template }
+        Self { fs, runtime: Handle::current(), notifier, control: control.into(), template: Template::new() }
     }
 
     fn control_attributes(&self) -> FileAttr {
-        FileAttr { ino: CONTROL_INO, kind: FileType::Symlink, size: self.control.len() as u64, ..self.template }
+        FileAttr { ino: CONTROL_INO, kind: FileType::Symlink, size: self.control.len() as u64, ..self.template.0 }
+    }
+
+    fn answer_empty(
+        &self,
+        request: &Request,
+        doing: Option<String>,
+        reply: ReplyEmpty,
+        work: impl Future<Output = Result<()>> + Send + 'static,
+    ) {
+        answer(&self.runtime, request, doing, work, |outcome| match outcome {
+            Ok(()) => reply.ok(),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    /// `work` gives the entry, or how long to remember that there is none.
+    fn answer_entry(
+        &self,
+        request: &Request,
+        doing: String,
+        reply: ReplyEntry,
+        work: impl Future<Output = Result<Result<Entry, Duration>>> + Send + 'static,
+    ) {
+        let (fs, template) = (self.fs.clone(), self.template);
+        answer(&self.runtime, request, Some(doing), work, move |outcome| {
+            let (attributes, ttl) = match outcome {
+                Ok(Ok(entry)) => (template.of(&fs, &entry), fs.namespace.valid_for(&entry)),
+                Ok(Err(absent_for)) => (FileAttr { ino: INodeNo(0), ..template.0 }, absent_for),
+                Err(errno) => return reply.error(errno),
+            };
+            reply.entry_with_ttls(&ATTRIBUTES_TTL, &ttl, &attributes, Generation(0));
+        });
     }
 }
 
-fn attributes(template: &FileAttr, entry: &Entry) -> FileAttr {
-    let ino = INodeNo(entry.ino().0);
-    let Entry::File(file) = entry else { return FileAttr { ino, ..*template } };
-    let (size, time) = (file.size(), UNIX_EPOCH + Duration::from_secs(file.modified().into()));
-    let (kind, blocks) = (FileType::RegularFile, size.div_ceil(512));
-    FileAttr { ino, size, blocks, atime: time, mtime: time, ctime: time, crtime: time, kind, perm: 0o644, ..*template }
+fn flags_of(flags: OpenFlags) -> OFlags {
+    OFlags::from_bits_retain(flags.0 as u32)
+}
+
+fn caller(request: &Request, flags: OFlags) -> Caller {
+    Caller { thread: Some(request.pid()), appends: flags.contains(OFlags::APPEND) }
+}
+
+fn open_flags(opened: &Opened) -> FopenFlags {
+    match opened {
+        Opened::Cached => FopenFlags::FOPEN_KEEP_CACHE,
+        Opened::Direct => FopenFlags::FOPEN_DIRECT_IO,
+        Opened::Passthrough(_) | Opened::NeverAgain => FopenFlags::empty(),
+    }
+}
+
+fn set_mode(fs: &Fs, entry: &Entry, mode: u32, usual: u16) {
+    let mode = Some(mode as u16 & 0o7777).filter(|mode| *mode != usual);
+    mode.inspect(|_| fs.namespace.inodes.change_cosmetics(entry.ino(), |set| set.mode = mode));
 }
 
 impl Filesystem for Adapter {
@@ -79,6 +119,8 @@ impl Filesystem for Adapter {
             .add_capabilities(InitFlags::FUSE_DO_READDIRPLUS)
             .map_err(|_| io::Error::other("the kernel is too old"))?;
         let _ = config.add_capabilities(InitFlags::FUSE_PARALLEL_DIROPS);
+        // Otherwise the truncation of an open comes by itself, and would have to be published as an empty file.
+        let _ = config.add_capabilities(InitFlags::FUSE_ATOMIC_O_TRUNC);
         // Readahead counts as background work, and by default only 12 such requests may wait for the bucket.
         let _ = config.set_max_background(1024);
         let _ = config.set_max_write(1 << 20);
@@ -98,51 +140,181 @@ impl Filesystem for Adapter {
             return reply.entry(&ATTRIBUTES_TTL, &self.control_attributes(), Generation(0));
         }
         let Some(name) = name.to_str().map(String::from) else { return reply.error(Errno::ENOENT) };
-        let (fs, template) = (self.fs.clone(), self.template);
-        let work = async move {
+        let fs = self.fs.clone();
+        self.answer_entry(request, format!("look up {name:?}"), reply, async move {
             match fs.lookup(Ino(parent.0), &name).await {
-                Ok(entry) => Ok((attributes(&template, &entry), fs.namespace.valid_for(&entry))),
-                // Inode 0 has the kernel remember the absence.
-                Err(Error::NotFound) => Ok((FileAttr { ino: INodeNo(0), ..template }, fs.absent_for())),
-                Err(error) => {
-                    tracing::warn!("cannot look up {name:?}: {error}");
-                    Err(error)
-                }
+                Err(Error::NotFound) => Ok(Err(fs.namespace.note_absence(&*fs.folder(Ino(parent.0))?, &name))),
+                found => found.map(Ok),
             }
-        };
-        answer(&self.runtime, request, work, |outcome| match outcome {
-            Ok((attributes, ttl)) => reply.entry_with_ttls(&ATTRIBUTES_TTL, &ttl, &attributes, Generation(0)),
-            Err(errno) => reply.error(errno),
         });
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
-        self.fs.inodes.forget(Ino(ino.0), lookups);
+        self.fs.namespace.inodes.forget(Ino(ino.0), lookups);
     }
 
     fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         match self.fs.entry(Ino(ino.0)) {
-            Ok(entry) => reply.attr(&ATTRIBUTES_TTL, &attributes(&self.template, &entry)),
+            Ok(entry) => reply.attr(&ATTRIBUTES_TTL, &self.template.of(&self.fs, &entry)),
             Err(_) if ino == CONTROL_INO => reply.attr(&ATTRIBUTES_TTL, &self.control_attributes()),
             Err(error) => reply.error(errno(&error)),
         }
     }
 
-    fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
-        if ino == CONTROL_INO { reply.data(self.control.as_bytes()) } else { reply.error(Errno::EINVAL) }
+    fn setattr(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        accessed: Option<TimeOrNow>,
+        modified: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        handle: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        _: bool,
+        reply: ReplyAttr,
+    ) {
+        let (fs, template, ino, caller) =
+            (self.fs.clone(), self.template, Ino(ino.0), caller(request, OFlags::empty()));
+        let time = |time: Option<TimeOrNow>| {
+            time.map(|time| if let TimeOrNow::SpecificTime(time) = time { time } else { SystemTime::now() })
+        };
+        let work = async move {
+            match size {
+                Some(size) if handle == Some(WRITER) => fs.truncate_open(ino, size, caller).await?,
+                Some(size) => fs.truncate(ino, size).await?,
+                None => fs.namespace.inodes.change_cosmetics(ino, |set| {
+                    (set.mode, set.uid, set.gid) =
+                        (mode.map(|mode| mode as u16 & 0o7777).or(set.mode), uid.or(set.uid), gid.or(set.gid));
+                    (set.accessed, set.modified) = (time(accessed).or(set.accessed), time(modified).or(set.modified));
+                }),
+            }
+            Ok(template.of(&fs, &fs.entry(ino)?))
+        };
+        answer(&self.runtime, request, None, work, |outcome| match outcome {
+            Ok(attributes) => reply.attr(&ATTRIBUTES_TTL, &attributes),
+            Err(errno) => reply.error(errno),
+        });
     }
 
-    fn open(&self, _: &Request, ino: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
-        let opened = self.fs.open(Ino(ino.0), |file| Ok(Arc::new(reply.open_backing(file)?) as Backing));
-        let (handle, flags) = (FileHandle(0), FopenFlags::FOPEN_NOFLUSH);
-        match opened {
-            Ok(Opened::Cached) => reply.opened(handle, flags | FopenFlags::FOPEN_KEEP_CACHE),
-            Ok(Opened::Direct) => reply.opened(handle, flags | FopenFlags::FOPEN_DIRECT_IO),
+    fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
+        match if ino == CONTROL_INO { Ok(self.control.clone()) } else { self.fs.read_link(Ino(ino.0)) } {
+            Ok(target) => reply.data(target.as_bytes()),
+            Err(error) => reply.error(errno(&error)),
+        }
+    }
+
+    fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
+        let (fs, name, target) = (self.fs.clone(), utf8!(name, reply), utf8!(target, reply));
+        self.answer_entry(request, format!("make the link {name:?}"), reply, async move {
+            fs.make_link(Ino(parent.0), name, target).await.map(Ok)
+        });
+    }
+
+    fn mknod(&self, _: &Request, _: INodeNo, _: &OsStr, _: u32, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        reply.error(Errno::EPERM);
+    }
+
+    fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        let (fs, name) = (self.fs.clone(), utf8!(name, reply));
+        self.answer_entry(request, format!("make the folder {name:?}"), reply, async move {
+            fs.make_folder(Ino(parent.0), name).await.inspect(|entry| set_mode(&fs, entry, mode, FOLDER_MODE)).map(Ok)
+        });
+    }
+
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let (fs, name) = (self.fs.clone(), utf8!(name, reply));
+        self.answer_empty(request, Some(format!("delete {name:?}")), reply, async move {
+            fs.unlink(Ino(parent.0), name).await
+        });
+    }
+
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let (fs, name) = (self.fs.clone(), utf8!(name, reply));
+        self.answer_empty(request, Some(format!("delete {name:?}")), reply, async move {
+            fs.remove_folder(Ino(parent.0), name).await
+        });
+    }
+
+    fn rename(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        if !RenameFlags::RENAME_NOREPLACE.contains(flags) {
+            return reply.error(Errno::EINVAL);
+        }
+        let (from, to) = ((Ino(parent.0), utf8!(name, reply)), (Ino(new_parent.0), utf8!(new_name, reply)));
+        let (fs, doing) = (self.fs.clone(), format!("rename {:?} to {:?}", from.1, to.1));
+        self.answer_empty(request, Some(doing), reply, async move { fs.rename(from, to, flags.is_empty()).await });
+    }
+
+    fn create(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        flags: i32,
+        _: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        let (fs, template, name, flags) =
+            (self.fs.clone(), self.template, utf8!(name, reply), flags_of(OpenFlags(flags)));
+        let (doing, caller) = (format!("create {name:?}"), caller(request, flags));
+        let work = async move {
+            let (entry, opened) = fs.create(Ino(parent.0), &name, caller, !flags.contains(OFlags::WRONLY)).await?;
+            set_mode(&fs, &entry, mode, FILE_MODE);
+            Ok((template.of(&fs, &entry), fs.namespace.valid_for(&entry), open_flags(&opened)))
+        };
+        answer(&self.runtime, request, Some(doing), work, |outcome| match outcome {
+            Ok((attributes, ttl, flags)) => {
+                reply.created_with_ttls(&ATTRIBUTES_TTL, &ttl, &attributes, Generation(0), WRITER, flags)
+            }
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn open(&self, request: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let (ino, flags) = (Ino(ino.0), flags_of(flags));
+        if flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC) {
+            let (fs, caller) = (self.fs.clone(), caller(request, flags));
+            let work = async move {
+                fs.open_to_write(ino, caller, !flags.contains(OFlags::WRONLY), flags.contains(OFlags::TRUNC)).await
+            };
+            return answer(
+                &self.runtime,
+                request,
+                Some("open a file for writing".into()),
+                work,
+                |outcome| match outcome {
+                    Ok(opened) => reply.opened(WRITER, open_flags(&opened)),
+                    Err(errno) => reply.error(errno),
+                },
+            );
+        }
+        let _entered = self.runtime.enter();
+        match self.fs.open(ino, |file| Ok(Arc::new(reply.open_backing(file)?) as Backing)) {
             Ok(Opened::Passthrough(backing)) => match backing.downcast_ref::<BackingId>() {
-                Some(backing) => reply.opened_passthrough(handle, flags, backing),
+                Some(backing) => reply.opened_passthrough(READER, FopenFlags::FOPEN_NOFLUSH, backing),
                 None => reply.error(Errno::EIO),
             },
             Ok(Opened::NeverAgain) => reply.error(Errno::ENOSYS),
+            Ok(opened) => reply.opened(READER, open_flags(&opened) | FopenFlags::FOPEN_NOFLUSH),
             Err(error) => reply.error(errno(&error)),
         }
     }
@@ -170,28 +342,75 @@ impl Filesystem for Adapter {
             }
             outcome
         };
-        answer(&self.runtime, request, work, |outcome| match outcome {
+        answer(&self.runtime, request, None, work, |outcome| match outcome {
             Ok(parts) => reply.data_vectored(&parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
             Err(errno) => reply.error(errno),
         });
     }
 
-    fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
-        reply.error(Errno::ENOSYS);
+    fn write(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        bytes: &[u8],
+        kind: WriteFlags,
+        flags: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let (ino, length, _entered) = (Ino(ino.0), bytes.len() as u32, self.runtime.enter());
+        let caller = if kind.contains(WriteFlags::FUSE_WRITE_CACHE) {
+            Caller::default()
+        } else {
+            caller(request, flags_of(flags))
+        };
+        let done = self.fs.write_now(ino, offset, bytes, caller);
+        let (fs, bytes) = (self.fs.clone(), if done.is_none() { bytes.to_vec() } else { Vec::new() });
+        let work =
+            async move { if let Some(done) = done { done } else { fs.write(ino, offset, &bytes, caller).await } };
+        answer(&self.runtime, request, Some("write".into()), work, move |outcome| match outcome {
+            Ok(()) => reply.written(length),
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn flush(&self, request: &Request, ino: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        if handle != WRITER {
+            // ENOSYS stops flushes for the whole mount.
+            return if self.fs.settings.read_only { reply.error(Errno::ENOSYS) } else { reply.ok() };
+        }
+        let (fs, thread) = (self.fs.clone(), request.pid());
+        self.answer_empty(request, None, reply, async move { fs.flush(Ino(ino.0), thread).await });
+    }
+
+    fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        let fs = self.fs.clone();
+        self.answer_empty(request, None, reply, async move { fs.sync(Ino(ino.0)).await });
+    }
+
+    /// Changes to a folder are in the bucket by the time that they return.
+    fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        reply.ok();
     }
 
     fn release(
         &self,
         _: &Request,
         ino: INodeNo,
-        _: FileHandle,
+        handle: FileHandle,
         _: OpenFlags,
         _: Option<LockOwner>,
         _: bool,
         reply: ReplyEmpty,
     ) {
         let _entered = self.runtime.enter();
-        self.fs.release(Ino(ino.0));
+        if handle == WRITER {
+            self.fs.release_writer(Ino(ino.0))
+        } else {
+            self.fs.release(Ino(ino.0))
+        }
         reply.ok();
     }
 
@@ -224,23 +443,23 @@ impl Filesystem for Adapter {
     ) {
         let (fs, template, room) = (self.fs.clone(), self.template, reply.remaining_capacity() / ENTRY_BYTES + 1);
         let work = async move {
-            let (folder, entries) = (fs.folder(Ino(ino.0))?, fs.folder_entries(Ino(ino.0), handle.0, offset == 0)?);
-            let batch = entries.from(offset.saturating_sub(DOTS) as usize, room).await;
-            let batch = batch.inspect_err(|error| tracing::warn!("cannot list {:?}: {error}", folder.prefix))?;
+            let (folder, batch) =
+                fs.read_folder(Ino(ino.0), handle.0, offset == 0, offset.saturating_sub(DOTS) as usize, room).await?;
             Ok((fs, folder, batch))
         };
-        answer(&self.runtime, request, work, move |outcome| {
+        answer(&self.runtime, request, Some("list a folder".into()), work, move |outcome| {
             let (fs, folder, batch) = match outcome {
                 Ok(listed) => listed,
                 Err(errno) => return reply.error(errno),
             };
             let dots = [(".", folder.clone()), ("..", folder.parent.clone().unwrap_or(folder))];
             for (next, (name, folder)) in (1..).zip(dots).skip(offset as usize) {
-                let attributes = attributes(&template, &Entry::Folder(folder));
+                let attributes = template.of(&fs, &Entry::Folder(folder));
                 let _ = reply.add(attributes.ino, next, name, &Duration::ZERO, &attributes, Generation(0));
             }
-            for (next, entry) in (offset.max(DOTS) + 1..).zip(&batch) {
-                let (attributes, ttl) = (attributes(&template, entry), fs.namespace.valid_for(entry));
+            for (index, entry) in &batch {
+                let next = DOTS + *index as u64 + 1;
+                let (attributes, ttl) = (template.of(&fs, entry), fs.namespace.valid_for(entry));
                 if reply.add_with_ttls(
                     attributes.ino,
                     next,
@@ -252,7 +471,7 @@ impl Filesystem for Adapter {
                 ) {
                     break;
                 }
-                fs.inodes.remember(entry);
+                fs.namespace.inodes.remember(entry);
             }
             reply.ok();
         });
@@ -263,9 +482,9 @@ impl Filesystem for Adapter {
         reply.ok();
     }
 
-    /// A bucket has no size. This shows an exbibyte, all of it free.
+    /// A bucket has no size. What limits a write is the staging disk, so its free space is shown.
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let (blocks, files) = (1 << 48, 1 << 48);
-        reply.statfs(blocks, blocks, blocks, files, files, 4096, 1024, 4096);
+        let (free, files) = (self.fs.room() / 4096, 1 << 48);
+        reply.statfs(free.max(1), free, free, files, files, 4096, LONGEST_NEW_NAME as u32, 4096);
     }
 }

@@ -51,7 +51,7 @@ fn a_config_file_sets_what_the_flags_do_not() {
     let _daemon = machine.daemon("s3://sim DIR --config-file conf/feedfs.yaml --cache-size 1G");
     (0..3).for_each(|_| check(&sim, &machine, "f"));
     assert!(sim.take_counters().heads >= 3);
-    assert_eq!(names(&config.with_file_name("here")).len(), 1);
+    assert!(names(&config.with_file_name("here")).iter().any(|name| name.starts_with("feedfs-v1")));
 
     for (text, expected) in [("ttl: 5\ncache-sise: 1G\n", "line 2"), ("ttl: soon\n", "not a number of seconds")] {
         fs::write(&config, text).unwrap();

@@ -1,6 +1,6 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Output};
+use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use feedfs_sim::{Access, Bucket, Link, Sim};
@@ -61,7 +61,9 @@ impl Machine {
 
     /// Mounts in the foreground, so that the test can signal the daemon.
     pub fn daemon(&self, words: &str) -> Daemon {
-        let mut daemon = Daemon(self.feedfs(&format!("mount {words} --foreground --log-file log")).spawn().unwrap());
+        let mut daemon = Daemon(
+            self.feedfs(&format!("mount {words} --foreground --log-file log")).stderr(Stdio::null()).spawn().unwrap(),
+        );
         eventually("it is mounted", || {
             assert!(daemon.0.try_wait().unwrap().is_none(), "the daemon ended");
             self.is_mounted() && rustix::fs::statfs(self.path("")).is_ok()

@@ -11,7 +11,7 @@ use crate::harness::{FEEDFS, bytes, check, eventually, fails, is_root, names, si
 #[test]
 fn mounting_returns_when_the_folder_is_usable() {
     let (sim, machine) = simulated(&["a/{3}=1KB", "foo=1", "foo/bar=1"]);
-    assert_eq!(succeeds(&mut machine.feedfs("mount s3://sim DIR --ttl -1 --cache-size -1")), "");
+    assert_eq!(succeeds(&mut machine.feedfs("mount s3://sim DIR --ttl -1 --cache-size -1 --read-only")), "");
     assert_eq!(names(&machine.path("")), ["a", "foo"]);
     check(&sim, &machine, "a/1");
     assert_eq!(fs::write(machine.path("a/1"), "").unwrap_err().kind(), ErrorKind::ReadOnlyFilesystem);

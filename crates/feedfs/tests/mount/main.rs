@@ -3,5 +3,8 @@
 mod commands;
 mod harness;
 mod kernel;
+mod libraries;
 mod lifecycle;
 mod minio;
+mod posix;
+mod writers;

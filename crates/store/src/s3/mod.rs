@@ -1,20 +1,26 @@
 //! Amazon S3 and the stores that speak its protocol.
 
 mod credentials;
+mod metadata;
 mod reply;
+mod writing;
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt};
-use http::{Method, StatusCode, header};
+use http::{HeaderMap, Method, StatusCode, header};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Client, Response, Url};
 
 use self::credentials::Credentials;
 use crate::error::root_cause;
-use crate::{Body, Error, ListFrom, ListRequest, Meta, Page, Result, Store};
+use crate::{
+    Body, Error, Head, ListFrom, ListRequest, Meta, Original, Page, Part, Payload, Result, Store, Stored, Target,
+    Upload, Version,
+};
 
 const QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const PATH: &AsciiSet = &QUERY.remove(b'/');
@@ -29,6 +35,9 @@ pub struct S3Options {
     pub region: Option<String>,
     pub profile: Option<String>,
     pub anonymous: bool,
+    pub sse: Option<String>,
+    pub sse_kms_key_id: Option<String>,
+    pub storage_class: Option<String>,
 }
 
 pub struct S3 {
@@ -37,7 +46,11 @@ pub struct S3 {
     bucket: String,
     endpoint: Option<Url>,
     region: String,
-    scope: String,
+    location: String,
+    identity: String,
+    storage_headers: Vec<(&'static str, String)>,
+    /// The store has answered a conditional write with "not implemented".
+    refuses_conditions: AtomicBool,
 }
 
 impl S3 {
@@ -52,8 +65,18 @@ impl S3 {
             .pool_idle_timeout(Duration::from_secs(15))
             .build()
             .map_err(|error| Error::Refused(format!("cannot set up HTTP: {}", root_cause(&error))))?;
-        let scope = format!("s3\n{}\n{}\n{bucket}", found.identity, endpoint.as_ref().map_or("aws", Url::as_str));
-        let mut s3 = Self { client, credentials, bucket: bucket.into(), endpoint, region: found.region, scope };
+        let location = format!("s3\n{}\n{bucket}", endpoint.as_ref().map_or("aws", Url::as_str));
+        let mut s3 = Self {
+            client,
+            credentials,
+            bucket: bucket.into(),
+            endpoint,
+            region: found.region,
+            location,
+            identity: found.identity,
+            storage_headers: metadata::storage_headers(options),
+            refuses_conditions: false.into(),
+        };
         match s3.probe(prefix).await {
             // A region from the environment is a guess about every bucket. Only the flag is a claim about this one.
             Err(Error::WrongRegion { actual, .. }) if options.region.is_none() => {
@@ -104,8 +127,12 @@ impl S3 {
     }
 
     async fn send(&self, request: http::request::Builder) -> Result<Response> {
+        self.send_body(request, Vec::new().into()).await
+    }
+
+    async fn send_body(&self, request: http::request::Builder, body: reqwest::Body) -> Result<Response> {
         let invalid = |error: &dyn std::error::Error| Error::Refused(format!("cannot form the request: {error}"));
-        let (mut parts, body) = request.body(Vec::new()).map_err(|error| invalid(&error))?.into_parts();
+        let (mut parts, body) = request.body(body).map_err(|error| invalid(&error))?.into_parts();
         let path = parts.uri.path().to_owned();
         self.credentials.sign(&mut parts, &self.region).await?;
         let request = reqwest::Request::try_from(http::Request::from_parts(parts, body)).map_err(|e| invalid(&e))?;
@@ -119,7 +146,23 @@ impl S3 {
     }
 
     async fn failure(&self, response: Response) -> Error {
-        let failure = reply::Failure::read(response).await;
+        let (status, headers) = (response.status(), response.headers().clone());
+        self.explain(reply::Failure::new(status, &headers, &response.bytes().await.unwrap_or_default()))
+    }
+
+    async fn head_headers(&self, key: &str) -> Result<Option<HeaderMap>> {
+        if key.len() > LONGEST_KEY {
+            return Ok(None);
+        }
+        let response = self.send(self.request(Method::HEAD, key, "")).await?;
+        match response.status() {
+            StatusCode::OK => Ok(Some(response.headers().clone())),
+            StatusCode::NOT_FOUND => Ok(None),
+            _ => Err(self.failure(response).await),
+        }
+    }
+
+    fn explain(&self, failure: reply::Failure) -> Error {
         if failure.is_expired_token() {
             self.credentials.expire();
         }
@@ -129,8 +172,12 @@ impl S3 {
 
 #[async_trait]
 impl Store for S3 {
-    fn scope(&self) -> &str {
-        &self.scope
+    fn location(&self) -> &str {
+        &self.location
+    }
+
+    fn identity(&self) -> &str {
+        &self.identity
     }
 
     fn lists_from_any_key(&self) -> bool {
@@ -160,16 +207,8 @@ impl Store for S3 {
         reply::page(&response.bytes().await.map_err(cut)?)
     }
 
-    async fn head(&self, key: &str) -> Result<Option<Meta>> {
-        if key.len() > LONGEST_KEY {
-            return Ok(None);
-        }
-        let response = self.send(self.request(Method::HEAD, key, "")).await?;
-        match response.status() {
-            StatusCode::OK => reply::meta(response.headers()).map(Some),
-            StatusCode::NOT_FOUND => Ok(None),
-            _ => Err(self.failure(response).await),
-        }
+    async fn head(&self, key: &str) -> Result<Option<Head>> {
+        self.head_headers(key).await?.as_ref().map(reply::head).transpose()
     }
 
     async fn get(&self, key: &str, meta: &Meta, range: Range<u64>) -> Result<Body> {
@@ -183,6 +222,42 @@ impl Store for S3 {
         }
         reply::check_range(response.status(), response.headers(), meta, &range)?;
         Ok(response.bytes_stream().map_err(cut).boxed())
+    }
+
+    fn enforces_conditions(&self) -> bool {
+        self.endpoint.is_none()
+    }
+
+    async fn put(&self, target: &Target, payload: &Payload, link: Option<&str>) -> Result<Stored> {
+        self.put_object(target, payload, link).await
+    }
+
+    async fn copy(&self, original: &Original, target: &Target) -> Result<Stored> {
+        self.copy_object(original, target).await
+    }
+
+    async fn begin(&self, target: &Target, like: Option<&Original>) -> Result<Upload> {
+        self.begin_upload(target, like).await
+    }
+
+    async fn put_part(&self, upload: &Upload, number: u32, payload: &Payload) -> Result<Part> {
+        self.upload_part(upload, number, payload).await
+    }
+
+    async fn copy_part(&self, upload: &Upload, number: u32, original: &Original, range: Range<u64>) -> Result<Part> {
+        self.upload_copy(upload, number, original, range).await
+    }
+
+    async fn commit(&self, upload: &Upload, parts: &[Part], target: &Target) -> Result<Stored> {
+        self.commit_upload(upload, parts, target).await
+    }
+
+    async fn abort(&self, upload: &Upload) -> Result<()> {
+        self.abort_upload(upload).await
+    }
+
+    async fn delete(&self, key: &str, version: Option<&Version>) -> Result<()> {
+        self.delete_object(key, version).await
     }
 }
 

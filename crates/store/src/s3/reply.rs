@@ -9,7 +9,8 @@ use percent_encoding::percent_decode_str;
 use quick_xml::Reader;
 use quick_xml::events::Event;
 
-use crate::{Error, Item, Meta, Page, Result, Version};
+use super::metadata;
+use crate::{Error, Head, Item, Link, Meta, Page, Result, Stored, Version};
 
 /// Classes with a retrieval fee. https://aws.amazon.com/s3/pricing/
 const SURCHARGED: [&str; 5] = ["STANDARD_IA", "ONEZONE_IA", "GLACIER_IR", "GLACIER", "DEEP_ARCHIVE"];
@@ -31,14 +32,53 @@ pub fn is_region(name: &str) -> bool {
     !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '_')
 }
 
-pub fn meta(headers: &HeaderMap) -> Result<Meta> {
-    let modified = text(headers, header::LAST_MODIFIED).and_then(|date| jiff::fmt::rfc2822::parse(date).ok());
-    Ok(Meta {
-        size: text(headers, header::CONTENT_LENGTH).and_then(|n| n.parse().ok()).ok_or_else(|| malformed("no size"))?,
-        modified: modified.map_or(0, |date| date.timestamp().as_second()),
+fn date(headers: &HeaderMap, name: header::HeaderName) -> Option<i64> {
+    Some(jiff::fmt::rfc2822::parse(text(headers, name)?).ok()?.timestamp().as_second())
+}
+
+pub fn head(headers: &HeaderMap) -> Result<Head> {
+    let size =
+        text(headers, header::CONTENT_LENGTH).and_then(|n| n.parse().ok()).ok_or_else(|| malformed("no size"))?;
+    let link = headers.get(metadata::LINK).filter(|link| size == 0 && !link.is_empty());
+    let meta = Meta {
+        size,
+        modified: date(headers, header::LAST_MODIFIED).unwrap_or(0),
         version: version(text(headers, header::ETAG).ok_or_else(|| malformed("no ETag"))?),
         surcharged: text(headers, "x-amz-storage-class").is_some_and(|class| SURCHARGED.contains(&class)),
-    })
+        link: link.map_or(Link::No, |link| Link::To(metadata::decode(&String::from_utf8_lossy(link.as_bytes())))),
+    };
+    Ok(Head { meta, write_id: text(headers, metadata::WRITE_ID).map(Into::into) })
+}
+
+/// The reply to a write. Which parts it has depends on the request.
+pub struct Receipt {
+    etag: Option<String>,
+    upload_id: Option<String>,
+    date: i64,
+}
+
+pub fn receipt(headers: &HeaderMap, body: &[u8]) -> Result<Receipt> {
+    let date = date(headers, header::DATE).unwrap_or_else(|| jiff::Timestamp::now().as_second());
+    let mut receipt = Receipt { etag: text(headers, header::ETAG).map(Into::into), upload_id: None, date };
+    elements(body, |name, content| {
+        match name {
+            "ETag" => receipt.etag = Some(unescape(content)?.into()),
+            "UploadId" => receipt.upload_id = Some(unescape(content)?.into()),
+            _ => {}
+        }
+        Ok(())
+    })?;
+    Ok(receipt)
+}
+
+impl Receipt {
+    pub fn stored(self) -> Result<Stored> {
+        Ok(Stored { version: version(&self.etag.ok_or_else(|| malformed("no ETag"))?), modified: self.date })
+    }
+
+    pub fn upload_id(self) -> Result<String> {
+        self.upload_id.ok_or_else(|| malformed("no upload id"))
+    }
 }
 
 pub fn check_range(status: StatusCode, headers: &HeaderMap, wanted: &Meta, range: &Range<u64>) -> Result<()> {
@@ -89,8 +129,10 @@ struct Fields<'a> {
 
 impl Fields<'_> {
     fn item(&self) -> Result<Item> {
+        let size = self.size.trim().parse().map_err(|_| malformed("an object has no size"))?;
         let meta = Meta {
-            size: self.size.trim().parse().map_err(|_| malformed("an object has no size"))?,
+            size,
+            link: if size == 0 { Link::Unknown } else { Link::No },
             modified: self.modified.parse().map_or(0, jiff::Timestamp::as_second),
             version: version(&unescape(self.etag)?),
             surcharged: SURCHARGED.contains(&self.class),
@@ -143,11 +185,11 @@ pub struct Failure {
 }
 
 impl Failure {
-    pub async fn read(response: reqwest::Response) -> Self {
-        let region = text(response.headers(), "x-amz-bucket-region").map(Into::into);
-        let mut failure = Self { status: response.status(), code: String::new(), region };
+    pub fn new(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
+        let mut failure =
+            Self { status, code: String::new(), region: text(headers, "x-amz-bucket-region").map(Into::into) };
         // A proxy's error page is not XML. The status alone has to do then.
-        let _ = elements(&response.bytes().await.unwrap_or_default(), |name, content| {
+        let _ = elements(body, |name, content| {
             match name {
                 "Code" => failure.code = content.into(),
                 "Region" => failure.region = Some(content.into()),
@@ -156,6 +198,10 @@ impl Failure {
             Ok(())
         });
         failure
+    }
+
+    pub fn has_code(&self) -> bool {
+        !self.code.is_empty()
     }
 
     pub fn is_expired_token(&self) -> bool {
@@ -173,7 +219,8 @@ impl Failure {
                 Error::Refused(format!("the bucket {bucket:?} does not exist; check its name and --endpoint-url"))
             }
             (_, "InvalidObjectState", _) => Error::Archived,
-            (_, "NoSuchKey", _) | (412 | 416, _, _) => Error::Gone,
+            (_, "NoSuchKey" | "NoSuchUpload" | "PreconditionFailed" | "ConditionalRequestConflict", _)
+            | (412 | 416, _, _) => Error::Gone,
             (_, "ExpiredToken" | "TokenRefreshRequired", _) => {
                 Error::Transient("the AWS credentials have expired; renew them".into())
             }
@@ -182,10 +229,14 @@ impl Failure {
             )),
             (_, "RequestTimeTooSkewed", _) => Error::Denied("this machine's clock is wrong; set it".into()),
             (401 | 403, _, _) => Error::Denied(format!(
-                "access denied ({said}); the credentials need s3:ListBucket and s3:GetObject on {bucket:?}"
+                "access denied ({said}); on {bucket:?}, reading takes s3:ListBucket and s3:GetObject, and writing \
+                 s3:PutObject and s3:DeleteObject"
             )),
-            (429 | 503, _, _) => Error::Throttled(said),
-            (408 | 500..=599, _, _) | (_, "RequestTimeout", _) => Error::Transient(format!("the store failed: {said}")),
+            (429 | 503, _, _) | (_, "SlowDown", _) => Error::Throttled(said),
+            (200 | 408 | 500 | 502 | 504, _, _)
+            | (_, "RequestTimeout" | "IncompleteBody" | "BadDigest" | "XAmzContentChecksumMismatch", _) => {
+                Error::Transient(format!("the store failed: {said}"))
+            }
             _ => Error::Refused(format!("the store refused the request ({said}); check the source and --endpoint-url")),
         }
     }

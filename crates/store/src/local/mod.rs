@@ -1,21 +1,29 @@
 //! A local or network folder seen as a bucket.
 //!
-//! Files can change in place, which objects cannot, so a read checks the version again after every chunk. Links are
-//! followed. Sockets, devices, broken links and names that are not UTF-8 are left out.
+//! Files can change in place, which objects cannot, so a read checks the version again after every chunk. Sockets,
+//! devices and names that are not UTF-8 are left out.
+
+mod writing;
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 
-use crate::{Body, Error, Item, ListFrom, ListRequest, Meta, Page, Result, Store, Version};
+use crate::{
+    Body, Error, Head, Item, Link, ListFrom, ListRequest, Meta, Original, Page, Part, Payload, Result, Store, Stored,
+    Target, Upload, Version, blocking,
+};
 
 const CHUNK: u64 = 1 << 20;
+/// How the names of unfinished uploads begin.
+const HIDDEN: &str = ".feedfs-upload-";
 
 pub struct Local;
 
@@ -28,8 +36,12 @@ impl Local {
 
 #[async_trait]
 impl Store for Local {
-    fn scope(&self) -> &str {
+    fn location(&self) -> &str {
         "file"
+    }
+
+    fn identity(&self) -> &str {
+        ""
     }
 
     fn lists_from_any_key(&self) -> bool {
@@ -43,7 +55,7 @@ impl Store for Local {
                 ListFrom::Start => "",
                 ListFrom::After(key) | ListFrom::Token(key) => key,
             };
-            let mut walk = Walk { request: &request, after, items: Vec::new(), revisited: 0, ancestors: Vec::new() };
+            let mut walk = Walk { request: &request, after, items: Vec::new(), revisited: 0 };
             let finished = walk.folder(&request.prefix).map_err(|error| failure(&request.prefix, &error))?;
             let next = walk.items.last().filter(|_| !finished).map(|item| item.key.clone());
             Ok(Page { items: walk.items, disordered: false, next })
@@ -51,10 +63,12 @@ impl Store for Local {
         .await
     }
 
-    async fn head(&self, key: &str) -> Result<Option<Meta>> {
+    async fn head(&self, key: &str) -> Result<Option<Head>> {
         let key = key.to_owned();
-        blocking(move || match fs::metadata(path(&key)) {
-            Ok(found) => Ok(found.is_file().then(|| meta(&found))),
+        blocking(move || match fs::symlink_metadata(path(&key)) {
+            Ok(found) => {
+                Ok((found.is_file() || found.is_symlink()).then(|| Head { meta: meta(&key, &found), write_id: None }))
+            }
             Err(error) if is_absent(&error) => Ok(None),
             Err(error) => Err(failure(&key, &error)),
         })
@@ -74,7 +88,7 @@ impl Store for Local {
                 let (file, key, version) = &*source;
                 let mut bytes = vec![0; length as usize];
                 let read = file.read_exact_at(&mut bytes, start);
-                if meta(&file.metadata().map_err(|error| failure(key, &error))?).version != *version {
+                if meta(key, &file.metadata().map_err(|error| failure(key, &error))?).version != *version {
                     return Err(Error::Gone);
                 }
                 read.map_err(|error| failure(key, &error))?;
@@ -83,6 +97,63 @@ impl Store for Local {
         });
         Ok(chunks.boxed())
     }
+
+    fn enforces_conditions(&self) -> bool {
+        true
+    }
+
+    async fn put(&self, target: &Target, payload: &Payload, link: Option<&str>) -> Result<Stored> {
+        if target.key.ends_with('/') {
+            return writing::make_folder(&target.key).await;
+        }
+        let upload = writing::begin(target, link, None).await?;
+        let written = if link.is_none() { writing::write(&upload, payload).await } else { Ok(()) };
+        finish(written, &upload, target).await
+    }
+
+    async fn copy(&self, original: &Original, target: &Target) -> Result<Stored> {
+        if let Some(Link::To(link)) = self.head(&original.key).await?.map(|head| head.meta.link) {
+            return self.put(target, &Payload::empty(), Some(&link)).await;
+        }
+        let upload = writing::begin(target, None, Some(original)).await?;
+        finish(writing::copy(&upload, original, 0..original.meta.size).await, &upload, target).await
+    }
+
+    async fn begin(&self, target: &Target, like: Option<&Original>) -> Result<Upload> {
+        writing::begin(target, None, like).await
+    }
+
+    async fn put_part(&self, upload: &Upload, number: u32, payload: &Payload) -> Result<Part> {
+        writing::write(upload, payload).await?;
+        Ok(Part { number, tag: payload.range.end.to_string(), checksum: None })
+    }
+
+    async fn copy_part(&self, upload: &Upload, number: u32, original: &Original, range: Range<u64>) -> Result<Part> {
+        writing::copy(upload, original, range.clone()).await?;
+        Ok(Part { number, tag: range.end.to_string(), checksum: None })
+    }
+
+    /// A part's tag is where it ends. What lies past the last one was sent before the file was cut shorter.
+    async fn commit(&self, upload: &Upload, parts: &[Part], target: &Target) -> Result<Stored> {
+        writing::cut(upload, parts.last().and_then(|part| part.tag.parse().ok()).unwrap_or(0))?;
+        writing::commit(upload, target).await
+    }
+
+    async fn abort(&self, upload: &Upload) -> Result<()> {
+        writing::abort(upload).await
+    }
+
+    async fn delete(&self, key: &str, version: Option<&Version>) -> Result<()> {
+        writing::delete(key, version).await
+    }
+}
+
+async fn finish(written: Result<()>, upload: &Upload, target: &Target) -> Result<Stored> {
+    let stored = async { written.and(Ok(writing::commit(upload, target)))?.await }.await;
+    if stored.is_err() {
+        let _ = writing::abort(upload).await;
+    }
+    stored
 }
 
 /// One page of a listing, gathered in key order.
@@ -92,7 +163,6 @@ struct Walk<'a> {
     items: Vec<Item>,
     /// Names read only to find where the last page ended. A page grows with them, which keeps a listing linear.
     revisited: usize,
-    ancestors: Vec<(u64, u64)>,
 }
 
 impl Walk<'_> {
@@ -102,10 +172,12 @@ impl Walk<'_> {
 
     /// Returns false when the page filled before the folder ended.
     fn folder(&mut self, prefix: &str) -> io::Result<bool> {
-        let found = match fs::metadata(path(prefix)) {
-            Err(error) if is_absent(&error) => return Ok(true),
-            found => found?,
-        };
+        // With its "/", the path of a link to a folder would be followed.
+        match fs::symlink_metadata(Path::new(&path(prefix)).components().as_path()) {
+            Ok(found) if found.is_dir() => {}
+            Err(error) if !is_absent(&error) => return Err(error),
+            _ => return Ok(true),
+        }
         // A folder is reported like the marker object that stands for an empty one in a bucket.
         if prefix > self.after {
             self.items.push(Item { key: prefix.into(), meta: None });
@@ -115,11 +187,6 @@ impl Walk<'_> {
         }
         // Skipping an unreadable folder would call it empty. After a failed deep listing, each is listed by itself.
         let keys = sorted_keys(prefix)?;
-        let identity = (found.dev(), found.ino());
-        if self.ancestors.contains(&identity) {
-            return Err(io::Error::other(format!("the link /{prefix} leads to a folder that holds it")));
-        }
-        self.ancestors.push(identity);
         if self.after.starts_with(prefix) && !self.after.is_empty() {
             self.revisited += keys.len();
         }
@@ -137,11 +204,10 @@ impl Walk<'_> {
                 }
             } else if key.ends_with('/') {
                 self.items.push(Item { key, meta: None });
-            } else if let Ok(found) = fs::metadata(path(&key)) {
-                self.items.push(Item { key, meta: Some(meta(&found)) });
+            } else if let Ok(found) = fs::symlink_metadata(path(&key)) {
+                self.items.push(Item { meta: Some(meta(&key, &found)), key });
             }
         }
-        self.ancestors.pop();
         Ok(true)
     }
 }
@@ -150,13 +216,12 @@ fn sorted_keys(prefix: &str) -> io::Result<Vec<String>> {
     let mut keys = Vec::new();
     for entry in fs::read_dir(path(prefix))? {
         let entry = entry?;
-        let mut kind = entry.file_type()?;
-        if kind.is_symlink() {
-            kind = fs::metadata(entry.path()).map_or(kind, |target| target.file_type());
-        }
+        let kind = entry.file_type()?;
         match entry.file_name().to_str() {
             Some(name) if kind.is_dir() => keys.push(format!("{prefix}{name}/")),
-            Some(name) if kind.is_file() => keys.push(format!("{prefix}{name}")),
+            Some(name) if (kind.is_file() || kind.is_symlink()) && !name.starts_with(HIDDEN) => {
+                keys.push(format!("{prefix}{name}"))
+            }
             Some(_) => {}
             None => tracing::warn!("hidden: {:?} has a name that is not UTF-8", entry.path()),
         }
@@ -169,10 +234,12 @@ fn path(key: &str) -> String {
     format!("/{key}")
 }
 
-fn meta(found: &Metadata) -> Meta {
+fn meta(key: &str, found: &Metadata) -> Meta {
     // The change time is the one stamp that a writer cannot set back.
     let version = format!("{:x}-{:x}-{:x}.{:x}", found.ino(), found.len(), found.ctime(), found.ctime_nsec());
-    Meta { size: found.len(), modified: found.mtime(), version: Version(version), surcharged: false }
+    let target = found.is_symlink().then(|| fs::read_link(path(key)).unwrap_or_default());
+    let (size, link) = target.map_or((found.len(), Link::No), |target| (0, Link::To(target.to_string_lossy().into())));
+    Meta { size, modified: found.mtime(), version: Version(version), surcharged: false, link }
 }
 
 fn is_absent(error: &io::Error) -> bool {
@@ -185,8 +252,4 @@ fn failure(key: &str, error: &io::Error) -> Error {
         ErrorKind::PermissionDenied => Error::Denied(format!("/{key}: {error}")),
         _ => Error::Refused(format!("/{key}: {error}")),
     }
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Refused(error.to_string()))?
 }

@@ -1,0 +1,96 @@
+//! Enters this mount's own changes in the index. They keep their inodes, and no older reply can undo them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use feedfs_store::Meta;
+
+use super::Namespace;
+use super::entry::{Block, Entry, File, Folder, Hold, Ino};
+use super::index::Event;
+use crate::Time;
+
+/// Other machines write to the bucket, so a missing name is soon checked again whatever the TTL.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(5);
+
+/// The names that the kernel may still remember as missing, oldest first.
+pub type Absences = VecDeque<(Time, Ino, String)>;
+
+impl Namespace {
+    /// The name was not found. Returns how long that may be remembered.
+    pub fn note_absence(&self, folder: &Folder, name: &str) -> Duration {
+        let mut absences = self.absences.lock();
+        while absences.pop_front_if(|(since, ..)| since.elapsed() > LONGEST_ABSENCE).is_some() {}
+        if folder.written.load(Relaxed) {
+            return Duration::ZERO;
+        }
+        absences.push_back((Time::now(), folder.ino, name.into()));
+        LONGEST_ABSENCE.min(self.ttl.0)
+    }
+
+    /// Where this mount writes, other machines of the job are likely to write too. From now on the folder is always
+    /// listed afresh, and remembers no absences. `name` is the one being made, which the kernel sees to itself.
+    pub fn note_writing(&self, folder: &Folder, name: &str) {
+        if !folder.written.swap(true, Relaxed) {
+            for (_, _, absent) in
+                self.absences.lock().iter().filter(|(_, ino, absent)| *ino == folder.ino && absent != name)
+            {
+                self.index.tell(Event::Outdated(folder.ino, absent.clone()));
+            }
+        }
+    }
+
+    /// What the index has under this name, however old.
+    pub fn known(&self, folder: &Arc<Folder>, name: &str) -> Option<Entry> {
+        self.index.get(folder, name)
+    }
+
+    /// Puts a file under a name, in place of whatever was there. It takes over the inode of `was`.
+    pub fn record(&self, folder: &Arc<Folder>, name: &str, meta: &Meta, was: Option<&File>, hold: Hold) -> File {
+        let file = Block::single(folder, name, meta, was);
+        file.hold(hold);
+        self.install(folder, Entry::File(file.clone()));
+        if let Some(was) = was {
+            self.index.replaced(was.folder(), &Entry::File(was.clone()), Some(&file));
+        }
+        file
+    }
+
+    /// Makes a folder. With `was`, it takes over that one's inode, and starts out with no entries.
+    pub fn record_folder(&self, parent: &Arc<Folder>, name: &str, was: Option<&Arc<Folder>>) -> Arc<Folder> {
+        let folder = Folder::own(parent, name, was.map(|was| was.ino));
+        if let Some((was, old_parent)) = was.and_then(|was| Some((was, was.parent.as_ref()?))) {
+            self.index.vacate(old_parent, was);
+        }
+        self.install(parent, Entry::Folder(folder.clone()));
+        folder
+    }
+
+    fn install(&self, parent: &Arc<Folder>, entry: Entry) {
+        self.inodes.moved(&entry);
+        parent.ancestors().for_each(|folder| folder.checked.advance(Time::now()));
+        self.index.install(parent, entry);
+    }
+
+    pub fn deleted(&self, parent: &Arc<Folder>, entry: &Entry) {
+        self.index.replaced(parent, entry, None);
+    }
+
+    /// The inode no longer stands for what the bucket holds under its name.
+    pub fn disown(&self, file: &File) {
+        file.hold(Hold::Open);
+        self.report_gone(file);
+        self.index.tell(Event::Outdated(file.folder().ino, file.name().into()));
+    }
+
+    /// Whether the index knows an entry of the folder that passes the test.
+    pub fn any_entry(&self, folder: &Arc<Folder>, test: impl Fn(&Entry) -> bool) -> bool {
+        self.index.any(folder, test)
+    }
+
+    pub fn known_entries(&self, folder: &Arc<Folder>) -> super::Snapshot {
+        self.index.snapshot(folder).0
+    }
+}

@@ -1,0 +1,116 @@
+//! Requests that change the bucket. Each is conditional, and one whose reply was lost recognises its own result.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use feedfs_store::{Error, Head, Original, Part, Payload, Result, Stored, Target, Upload, Version};
+use tokio::time::sleep;
+
+use super::{Attempts, Priority, Transfers};
+use crate::MIB;
+
+/// Copying or joining parts can keep the store silent for a long time.
+const SILENCE: Duration = Duration::from_secs(60);
+
+impl Transfers {
+    async fn change<T, F>(&self, payload: Option<&Payload>, send: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let _permit = self.admit(Priority::Upload, payload.map_or(0, |payload| payload.length().min(MIB))).await;
+        let mut attempts = Attempts::new();
+        loop {
+            let stalled = async {
+                let sent = || payload.map(Payload::sent);
+                while (sent(), sleep(SILENCE.min(self.patience)).await).0 != sent() {}
+            };
+            let error = tokio::select! {
+                outcome = send() => match outcome {
+                    Ok(reply) => return Ok(reply),
+                    Err(error) => error,
+                },
+                () = stalled => Error::Transient("the store did not answer in time".into()),
+            };
+            self.back_off(&mut attempts, error).await?;
+        }
+    }
+
+    /// For stores that may ignore a condition.
+    async fn check(&self, key: &str, expected: Option<&Version>) -> Result<()> {
+        if self.store.enforces_conditions() {
+            return Ok(());
+        }
+        let found = self.head(key).await?.map(|head| head.meta.version);
+        if found.as_ref() == expected { Ok(()) } else { Err(Error::Conflict) }
+    }
+
+    async fn publish<F>(&self, target: &Target, write: F, is_ours: impl Fn(&Head) -> bool) -> Result<Stored>
+    where
+        F: Future<Output = Result<Stored>>,
+    {
+        let outcome = async { self.check(&target.key, target.replaces.as_ref()).await.and(Ok(write))?.await };
+        match outcome.await {
+            Err(Error::Conflict) => match self.head(&target.key).await? {
+                Some(head) if head.write_id.as_ref() == Some(&target.write_id) || is_ours(&head) => {
+                    Ok(Stored { version: head.meta.version, modified: head.meta.modified })
+                }
+                _ => Err(Error::Conflict),
+            },
+            outcome => outcome,
+        }
+    }
+
+    pub async fn put(&self, target: &Target, payload: &Payload, link: Option<&str>) -> Result<Stored> {
+        self.publish(target, self.change(Some(payload), || self.store.put(target, payload, link)), |_| false).await
+    }
+
+    pub async fn copy(&self, original: &Original, target: &Target) -> Result<Stored> {
+        // A copy carries its original's metadata, and so is known by its content. All empty objects share theirs.
+        let same = |head: &Head| {
+            let link_matches =
+                original.meta.link == feedfs_store::Link::Unknown || head.meta.link == original.meta.link;
+            head.meta.version == original.meta.version && head.meta.size == original.meta.size && link_matches
+        };
+        self.publish(target, self.change(None, || self.store.copy(original, target)), same).await
+    }
+
+    pub async fn begin(&self, target: &Target, like: Option<&Original>) -> Result<Upload> {
+        self.change(None, || self.store.begin(target, like)).await
+    }
+
+    pub async fn put_part(&self, upload: &Upload, number: u32, payload: &Payload) -> Result<Part> {
+        self.change(Some(payload), || self.store.put_part(upload, number, payload)).await
+    }
+
+    pub async fn copy_part(
+        &self,
+        upload: &Upload,
+        number: u32,
+        original: &Original,
+        range: &Range<u64>,
+    ) -> Result<Part> {
+        self.change(None, || self.store.copy_part(upload, number, original, range.clone())).await
+    }
+
+    pub async fn commit(&self, upload: &Upload, parts: &[Part], target: &Target) -> Result<Stored> {
+        self.publish(target, self.change(None, || self.store.commit(upload, parts, target)), |_| false).await
+    }
+
+    pub async fn abort(&self, upload: &Upload) -> Result<()> {
+        self.change(None, || self.store.abort(upload)).await
+    }
+
+    /// With a version, another one that has taken its place is left alone.
+    pub async fn delete(&self, key: &str, version: Option<&Version>) -> Result<()> {
+        let outcome = async {
+            if version.is_some() {
+                self.check(key, version).await?;
+            }
+            self.change(None, || self.store.delete(key, version)).await
+        };
+        match outcome.await {
+            Err(Error::Conflict) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}

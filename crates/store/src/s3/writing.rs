@@ -1,0 +1,181 @@
+//! S3's requests that change the bucket.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use crc_fast::{CrcAlgorithm, Digest};
+use http::request::Builder;
+use http::{HeaderMap, Method, StatusCode, header};
+use md5::Digest as _;
+use percent_encoding::utf8_percent_encode;
+use quick_xml::escape::escape;
+
+use super::metadata::{self, WRITE_ID};
+use super::reply::{self, Receipt};
+use super::{PATH, QUERY, S3, cut};
+use crate::{Error, Original, Part, Payload, Result, Stored, Target, Upload, Version};
+
+const CRC32C: &str = "x-amz-checksum-crc32c";
+
+fn quoted(version: &Version) -> String {
+    format!("\"{version}\"")
+}
+
+fn upload_query(upload: &Upload, part: Option<u32>) -> String {
+    let part = part.map_or(String::new(), |number| format!("&partNumber={number}"));
+    format!("?uploadId={}{part}", utf8_percent_encode(&upload.id, QUERY))
+}
+
+async fn crc32c(payload: &Payload) -> Result<String> {
+    let update = |digest: &mut Digest, _, bytes: &[u8]| {
+        digest.update(bytes);
+        Ok(())
+    };
+    let digest = payload.fold(Digest::new(CrcAlgorithm::Crc32Iscsi), update).await?;
+    Ok(BASE64_STANDARD.encode((digest.finalize() as u32).to_be_bytes()))
+}
+
+async fn md5(payload: &Payload) -> Result<String> {
+    let update = |digest: &mut md5::Md5, _, bytes: &[u8]| {
+        digest.update(bytes);
+        Ok(())
+    };
+    Ok(BASE64_STANDARD.encode(payload.fold(md5::Md5::new(), update).await?.finalize()))
+}
+
+fn streamed(request: Builder, payload: &Payload) -> (Builder, reqwest::Body) {
+    (request.header(header::CONTENT_LENGTH, payload.length()), reqwest::Body::wrap_stream(payload.chunks()))
+}
+
+fn whole(request: Builder, body: String) -> (Builder, reqwest::Body) {
+    (request.header(header::CONTENT_LENGTH, body.len()), body.into())
+}
+
+impl S3 {
+    fn with_storage(&self, request: Builder) -> Builder {
+        self.storage_headers.iter().fold(request, |request, (name, value)| request.header(*name, value))
+    }
+
+    /// https://docs.aws.amazon.com/AmazonS3/latest/userguide/conditional-writes.html
+    fn with_condition(&self, request: Builder, replaces: Option<&Version>) -> Builder {
+        match replaces {
+            _ if self.refuses_conditions.load(Relaxed) => request,
+            Some(version) => request.header(header::IF_MATCH, quoted(version)),
+            None => request.header(header::IF_NONE_MATCH, "*"),
+        }
+    }
+
+    fn with_original(&self, request: Builder, original: &Original) -> Builder {
+        request
+            .header("x-amz-copy-source", format!("{}/{}", self.bucket, utf8_percent_encode(&original.key, PATH)))
+            .header("x-amz-copy-source-if-match", quoted(&original.meta.version))
+    }
+
+    async fn change(&self, (request, body): (Builder, reqwest::Body)) -> Result<Receipt> {
+        let conditions = [header::IF_MATCH, header::IF_NONE_MATCH];
+        let conditional =
+            request.headers_ref().is_some_and(|headers| conditions.iter().any(|name| headers.contains_key(name)));
+        let response = self.send_body(request, body).await?;
+        let (status, headers) = (response.status(), response.headers().clone());
+        if status == StatusCode::NOT_IMPLEMENTED && conditional {
+            self.refuses_conditions.store(true, Relaxed);
+            return Err(Error::Transient("the store does not take conditions".into()));
+        }
+        let body = response.bytes().await.map_err(cut)?;
+        // A copy or a commit can fail after its status of 200 has been sent.
+        let failure = reply::Failure::new(status, &headers, &body);
+        if status.is_success() && !failure.has_code() {
+            return reply::receipt(&headers, &body);
+        }
+        Err(match self.explain(failure) {
+            Error::Gone => Error::Conflict,
+            error => error,
+        })
+    }
+
+    pub(super) async fn put_object(&self, target: &Target, payload: &Payload, link: Option<&str>) -> Result<Stored> {
+        let mut request = self.with_storage(self.request(Method::PUT, &target.key, ""));
+        request = request.header(CRC32C, crc32c(payload).await?).header(WRITE_ID, &target.write_id);
+        if let Some(link) = link {
+            request = request.header(metadata::LINK, metadata::encode(link));
+        }
+        self.change(streamed(self.with_condition(request, target.replaces.as_ref()), payload)).await?.stored()
+    }
+
+    pub(super) async fn copy_object(&self, original: &Original, target: &Target) -> Result<Stored> {
+        let request = self.with_original(self.with_storage(self.request(Method::PUT, &target.key, "")), original);
+        self.change(whole(self.with_condition(request, target.replaces.as_ref()), String::new())).await?.stored()
+    }
+
+    pub(super) async fn begin_upload(&self, target: &Target, like: Option<&Original>) -> Result<Upload> {
+        let mut request = self.with_storage(self.request(Method::POST, &target.key, "?uploads="));
+        match like {
+            Some(original) => {
+                let headers = self.head_headers(&original.key).await?.unwrap_or_else(HeaderMap::new);
+                for (name, value) in
+                    headers.iter().filter(|(name, value)| metadata::is_kept(name) && value.to_str().is_ok())
+                {
+                    request = request.header(name, value);
+                }
+            }
+            // MinIO gives no checksum for a copied part, and then refuses to commit an upload that promised them.
+            None => request = request.header("x-amz-checksum-algorithm", "CRC32C"),
+        }
+        let receipt = self.change(whole(request.header(WRITE_ID, &target.write_id), String::new())).await?;
+        Ok(Upload { key: target.key.clone(), id: receipt.upload_id()?, copies: like.is_some() })
+    }
+
+    pub(super) async fn upload_part(&self, upload: &Upload, number: u32, payload: &Payload) -> Result<Part> {
+        let request = self.request(Method::PUT, &upload.key, &upload_query(upload, Some(number)));
+        let checksum = if upload.copies { None } else { Some(crc32c(payload).await?) };
+        let request = match &checksum {
+            Some(checksum) => request.header(CRC32C, checksum),
+            None => request.header("content-md5", md5(payload).await?),
+        };
+        Ok(Part { number, tag: self.change(streamed(request, payload)).await?.stored()?.version.0, checksum })
+    }
+
+    pub(super) async fn upload_copy(
+        &self,
+        upload: &Upload,
+        number: u32,
+        original: &Original,
+        range: Range<u64>,
+    ) -> Result<Part> {
+        let request = self.request(Method::PUT, &upload.key, &upload_query(upload, Some(number)));
+        let range = format!("bytes={}-{}", range.start, range.end - 1);
+        let request = self.with_original(request, original).header("x-amz-copy-source-range", range);
+        Ok(Part { number, tag: self.change(whole(request, String::new())).await?.stored()?.version.0, checksum: None })
+    }
+
+    pub(super) async fn commit_upload(&self, upload: &Upload, parts: &[Part], target: &Target) -> Result<Stored> {
+        let part = |Part { number, tag, checksum }: &Part| {
+            let checksum =
+                checksum.as_ref().map_or(String::new(), |sum| format!("<ChecksumCRC32C>{sum}</ChecksumCRC32C>"));
+            format!("<Part>{checksum}<ETag>\"{}\"</ETag><PartNumber>{number}</PartNumber></Part>", escape(tag))
+        };
+        let parts: String = parts.iter().map(part).collect();
+        let body = format!(
+            r#"<CompleteMultipartUpload xmlns="http://s3.amazonaws.com/doc/2006-03-01/">{parts}</CompleteMultipartUpload>"#
+        );
+        let request = self.request(Method::POST, &upload.key, &upload_query(upload, None));
+        self.change(whole(self.with_condition(request, target.replaces.as_ref()), body)).await?.stored()
+    }
+
+    pub(super) async fn abort_upload(&self, upload: &Upload) -> Result<()> {
+        match self
+            .change(whole(self.request(Method::DELETE, &upload.key, &upload_query(upload, None)), String::new()))
+            .await
+        {
+            Ok(_) | Err(Error::Conflict) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) async fn delete_object(&self, key: &str, version: Option<&Version>) -> Result<()> {
+        let request = self.request(Method::DELETE, key, "");
+        let request = if version.is_some() { self.with_condition(request, version) } else { request };
+        self.change(whole(request, String::new())).await.map(drop)
+    }
+}

@@ -1,0 +1,120 @@
+//! What a write sends, and what it expects to find.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, stream};
+
+use crate::{Error, Meta, Result, Version};
+
+const CHUNK: u64 = 512 << 10;
+
+/// An object to be written. The write fails with [`Error::Conflict`] unless the key is as expected.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub key: String,
+    /// None means that the key must not exist.
+    pub replaces: Option<Version>,
+    /// Stored with the object, so that a write whose reply was lost can recognise its own result.
+    pub write_id: String,
+}
+
+/// One version of an object, to be copied within the store.
+#[derive(Clone, Debug)]
+pub struct Original {
+    pub key: String,
+    pub meta: Meta,
+}
+
+/// An upload in parts. Nothing of it is visible until it is committed.
+#[derive(Clone, Debug)]
+pub struct Upload {
+    pub key: String,
+    pub id: String,
+    /// Some of its parts may be copies.
+    pub copies: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Part {
+    /// From 1.
+    pub number: u32,
+    pub tag: String,
+    pub checksum: Option<String>,
+}
+
+/// What the store says of an object that it has just taken.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    pub version: Version,
+    pub modified: i64,
+}
+
+/// Bytes in a local file. They are streamed, so a request holds little memory.
+#[derive(Clone, Debug)]
+pub struct Payload {
+    file: Option<Arc<File>>,
+    pub range: Range<u64>,
+    sent: Arc<AtomicU64>,
+}
+
+impl Payload {
+    pub fn new(file: Arc<File>, range: Range<u64>) -> Self {
+        Self { file: Some(file), range, sent: Arc::default() }
+    }
+
+    pub fn empty() -> Self {
+        Self { file: None, range: 0..0, sent: Arc::default() }
+    }
+
+    pub fn length(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    /// Bytes handed to the network so far, in all attempts. While this rises, a slow upload has not stalled.
+    pub fn sent(&self) -> u64 {
+        self.sent.load(Relaxed)
+    }
+
+    fn offsets(&self) -> impl Iterator<Item = u64> + use<> {
+        self.range.clone().step_by(CHUNK as usize)
+    }
+
+    fn read(&self, offset: u64, buffer: &mut Vec<u8>) -> io::Result<()> {
+        buffer.resize(CHUNK.min(self.range.end - offset) as usize, 0);
+        self.file.as_ref().map_or(Ok(()), |file| file.read_exact_at(buffer, offset))
+    }
+
+    /// Folds every chunk, with its offset, into `state` on a thread that may block.
+    pub(crate) async fn fold<T: Send + 'static>(
+        &self,
+        mut state: T,
+        step: impl Fn(&mut T, u64, &[u8]) -> io::Result<()> + Send + 'static,
+    ) -> Result<T> {
+        let (payload, mut buffer) = (self.clone(), Vec::new());
+        crate::blocking(move || {
+            for offset in payload.offsets() {
+                let done = payload.read(offset, &mut buffer).and_then(|()| step(&mut state, offset, &buffer));
+                done.map_err(|error| Error::Refused(format!("cannot send the staged bytes: {error}")))?;
+            }
+            Ok(state)
+        })
+        .await
+    }
+
+    /// The checksum pass has just brought these bytes into the page cache, so reading them here does not block.
+    pub(crate) fn chunks(&self) -> impl Stream<Item = io::Result<Bytes>> + use<> {
+        let payload = self.clone();
+        stream::iter(self.offsets()).map(move |offset| {
+            let mut buffer = Vec::new();
+            payload.read(offset, &mut buffer)?;
+            payload.sent.fetch_add(buffer.len() as u64, Relaxed);
+            Ok(buffer.into())
+        })
+    }
+}
