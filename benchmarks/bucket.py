@@ -11,6 +11,7 @@ from pathlib import Path
 
 BIN = Path(os.environ.get("FEEDFS_BIN", Path(__file__).parent.parent / "target" / "release"))
 CLOUD = {"latency_ms": 30.0, "connection_mbps": 90.0}
+KEY, SECRET = "made-up-key", "made-up-secret"
 
 
 @dataclass
@@ -20,17 +21,20 @@ class Bucket:
 
     def _call(self, method: str, path: str, body: str | None = None) -> bytes:
         connection = http.client.HTTPConnection(self.endpoint.removeprefix("http://"))
-        connection.request(method, f"/_sim/{path}", body)
+        connection.request(method, path, body)
         reply = connection.getresponse()
         if reply.status != 200:
             raise RuntimeError(reply.read().decode())
         return reply.read()
 
     def set_link(self, link: dict[str, float]) -> None:
-        self._call("PUT", "link", json.dumps(link))
+        self._call("PUT", "/_sim/link", json.dumps(link))
 
     def counters(self) -> dict[str, int]:
-        return dict(json.loads(self._call("GET", "counters")))
+        return dict(json.loads(self._call("GET", "/_sim/counters")))
+
+    def size(self, key: str) -> int:
+        return int(json.loads(self._call("GET", f"/storage/v1/b/sim/o/{key}"))["size"])
 
     @contextmanager
     def counting(self) -> Iterator[dict[str, int]]:
@@ -50,7 +54,7 @@ class Bucket:
 
 @contextmanager
 def serve(datasets: list[str], copy_to: Path | None = None, **link: float) -> Iterator[Bucket]:
-    command = [str(BIN / "feedfs-sim"), *datasets, *(["--copy-to", str(copy_to)] if copy_to else [])]
+    command = [str(BIN / "feedfs-sim"), *datasets, f"--key={KEY}:{SECRET}", *(["--copy-to", str(copy_to)] if copy_to else [])]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         bucket = Bucket(process.stdout.readline().strip(), CLOUD | link)

@@ -26,24 +26,30 @@ def listing(run: Run) -> None:
                     run.record(f"Cold walk, {shape}, list requests ÷ a serial listing's", tool, counted["lists"] / 200)
 
 
-def memory(run: Run) -> None:
+def per_file(run: Run, millions: int) -> None:
     """Resident bytes per file, less those of a mount that has listed nothing."""
-    for millions in (1, 10):
-        files = millions * 10**6
-        with serve([f"train/n{{{millions * 1000}}}/image_000{{1000}}.JPEG=100"], latency_ms=0) as bucket:
-            with tools.mount("feedfs", bucket, run.scratch, ["--ttl", "-1"]) as mount:
-                empty = mount.memory("VmRSS")
-                assert sum(len(names) for _, _, names in os.walk(mount.path)) == files
-                time.sleep(2)
-                work = f"Daemon bytes per file, {millions} million"
-                run.record(f"{work} listed", "feedfs", (mount.memory("VmRSS") - empty) / files)
-                if os.statvfs(run.scratch).f_favail < files or os.environ.get("SKIP10") and millions == 10:
-                    continue
-                subprocess.run([BIN / "feedfs", "warm", mount.path], check=True, capture_output=True)
-                # Reading some of them makes it a dataset, which has a cost per file too.
-                epoch(mount.path, shuffled(keys_below(mount.path, "train")[:: files // 1000], 1))
-                time.sleep(3 * millions)
-                run.record(f"{work} cached", "feedfs", (mount.memory("VmRSS") - empty) / files)
+    files, work = millions * 10**6, f"Daemon bytes per file, {millions} million"
+    with serve([f"train/n{{{millions * 1000}}}/image_000{{1000}}.JPEG=100"], latency_ms=0) as bucket:
+        with tools.mount("feedfs", bucket, run.scratch, ["--ttl", "-1"], cache_mib=millions * 4400) as mount:
+            empty = mount.memory("VmRSS")
+            assert sum(len(names) for _, _, names in os.walk(mount.path)) == files
+            time.sleep(2)
+            run.record(f"{work} listed", "feedfs", (mount.memory("VmRSS") - empty) / files)
+            subprocess.run([BIN / "feedfs", "warm", mount.path], check=True, capture_output=True)
+            # Reading some of them makes it a dataset, which has a cost per file too.
+            folders = sorted(os.listdir(mount.path / "train"))
+            epoch(mount.path, shuffled([f"train/{folder}/image_000000.JPEG" for folder in folders], 1))
+            time.sleep(3 * millions)
+            run.record(f"{work} cached", "feedfs", (mount.memory("VmRSS") - empty) / files)
+
+
+def million(run: Run) -> None:
+    per_file(run, 1)
+
+
+def ten_million(run: Run) -> None:
+    """It takes 45 GB of disk and as many inodes as files."""
+    per_file(run, 10)
 
 
 def renewal(run: Run) -> None:
@@ -64,4 +70,4 @@ def renewal(run: Run) -> None:
     run.record(f"{work}, single checks per read", "feedfs", counted["heads"] / (3 * len(keys)))
 
 
-SCENARIOS = [listing, memory, renewal]
+SCENARIOS = [listing, million, ten_million, renewal]

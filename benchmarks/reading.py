@@ -1,6 +1,8 @@
 """Reading through a read-only mount with `--ttl -1`: warm from RAM, warm from the cache disk, and cold."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -42,13 +44,44 @@ def small(run: Run) -> None:
                 done = typical(root, keys * 4, unbuffered, 8)
                 run.record("110 KB from RAM, unbuffered (files/s)", tool, done.files_per_second)
                 done = typical(root, keys, whole, 8, drop_page_cache)
-                run.record("110 KB from the cache disk (files/s)", tool, done.files_per_second)
+                run.record("110 KB from the cache disk, page cache dropped (files/s)", tool, done.files_per_second)
             drop_page_cache()
             with run.mount(tool, bucket) as root, bucket.counting() as counted:
                 done = epoch(root, shuffled(keys, 9), limit=2 * LIMIT)
             run.record("110 KB after a remount (files/s)", tool, done.files_per_second)
             if tool != LOCAL:
                 run.record("110 KB after a remount, bytes fetched ÷ read", tool, counted["bytes"] / done.size)
+
+
+@contextmanager
+def memory_limit(size: int) -> Iterator[None]:
+    """Puts this process, and so those that it starts, in a control group of its own."""
+    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    groups = {controller: group.lstrip("/") for _, controller, group in lines}
+    root, limit = ("memory", "memory.limit_in_bytes") if "memory" in groups else ("", "memory.max")
+    own = Path("/sys/fs/cgroup", root, groups[root])
+    group = (own if root else Path("/sys/fs/cgroup")) / f"feedfs-benchmark-{os.getpid()}"
+    group.mkdir()
+    try:
+        (group / limit).write_text(str(size))
+        (group / "cgroup.procs").write_text(str(os.getpid()))
+        yield
+    finally:
+        (own / "cgroup.procs").write_text(str(os.getpid()))
+        group.rmdir()
+
+
+def beyond_ram(run: Run) -> None:
+    with serve(["train/class{20}/img{1000}.jpg=110KB"], run.local) as bucket:
+        keys = keys_below(run.local)
+        # The other peers are several times slower from the cache disk, and need more memory than this.
+        for tool in (tool for tool in [LOCAL, *run.mounts] if tool not in ("rclone", "s3fs")):
+            drop_page_cache()
+            with memory_limit(700 * 10**6), run.mount(tool, bucket) as root:
+                fill(bucket, root, keys)
+                os.sync()
+                done = typical(root, keys, whole, 8)
+            run.record("110 KB from the cache disk, dataset 3x RAM (files/s)", tool, done.files_per_second)
 
 
 def medium(run: Run) -> None:
@@ -104,4 +137,4 @@ def mixed(run: Run) -> None:
                 run.record("Small files, then a warm mmap of 1 GB (MB/s)", tool, done.mb_per_second)
 
 
-SCENARIOS = [small, medium, large, huge, mixed]
+SCENARIOS = [small, beyond_ram, medium, large, huge, mixed]

@@ -36,11 +36,12 @@ class Run:
         flags: Sequence[str] = tools.FOREVER,
         cache_mib: int | None = None,
         keep_cache: bool = False,
+        writable: bool = False,
     ) -> Iterator[Path]:
         if tool == LOCAL:
             yield self.local
             return
-        with tools.mount(tool, bucket, self.scratch, flags, cache_mib, keep_cache) as mount:
+        with tools.mount(tool, bucket, self.scratch, flags, cache_mib, keep_cache, writable) as mount:
             yield mount.path
             if tool == "feedfs":
                 self.peak_memory = max(self.peak_memory, mount.memory())

@@ -11,9 +11,11 @@ import names
 import reading
 import tools
 import training
+import writing
 from results import Run
 
-SCENARIOS = {scenario.__name__: scenario for module in (reading, training, names) for scenario in module.SCENARIOS}
+MODULES = (reading, training, names, writing)
+SCENARIOS = {scenario.__name__: scenario for module in MODULES for scenario in module.SCENARIOS}
 
 
 def main() -> None:

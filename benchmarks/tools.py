@@ -9,18 +9,31 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from bucket import BIN, Bucket
+from bucket import BIN, KEY, SECRET, Bucket
 
 MOUNTS = ["mount-s3", "gcsfuse", "rclone", "s3fs"]
 COPIERS = ["s5cmd", "rclone"]
+READ_ONLY = {"mount-s3": "--read-only", "gcsfuse": "-o ro", "rclone": "--read-only", "s3fs": "-o ro"}
+WRITABLE = {
+    "mount-s3": "--allow-overwrite --allow-delete",
+    "gcsfuse": "",
+    "rclone": "--vfs-write-back 0s --transfers 32 --s3-upload-concurrency 32 --s3-chunk-size 16M --s3-disable-checksum"
+    " --s3-copy-cutoff 32M",
+    "s3fs": "-o multipart_copy_size=32,singlepart_copy_limit=32",
+}
 FOREVER = ("--read-only", "--ttl", "-1")
 
 
 def environment(bucket: Bucket, home: Path) -> dict[str, str]:
-    """No credentials of the user's, and no look-up of a cloud's metadata address."""
+    """Made-up credentials, and no look-up of a cloud's metadata address."""
     return {
         "PATH": os.environ["PATH"],
         "HOME": str(home),
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWSACCESSKEYID": KEY,
+        "AWSSECRETACCESSKEY": SECRET,
+        "RCLONE_S3_ENV_AUTH": "true",
         "AWS_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
         "GCE_METADATA_HOST": bucket.endpoint.removeprefix("http://"),
@@ -36,19 +49,19 @@ def mount_command(tool: str, url: str, at: Path, cache: Path, cache_mib: int | N
         return f"{flag}={cache_mib}{unit}" if cache_mib else ""
 
     flags = {
-        "feedfs": f"mount s3://sim --foreground --no-sign-request --endpoint-url {url} {limit('--cache-size', 'MiB')}"
+        "feedfs": f"mount s3://sim --foreground --endpoint-url {url} {limit('--cache-size', 'MiB')}"
         " --cache-dir CACHE AT",
-        "mount-s3": f"sim AT --foreground --no-sign-request --read-only --force-path-style --endpoint-url {url}"
+        "mount-s3": f"sim AT --foreground --force-path-style --endpoint-url {url}"
         f" --metadata-ttl indefinite --cache CACHE {limit('--max-cache-size')}",
         "gcsfuse": "--foreground --disable-autoconfig --machine-type none --anonymous-access --enable-hns=false"
-        f" --custom-endpoint {url}/storage/v1/ --implicit-dirs -o ro --file-cache-max-size-mb={cache_mib or -1}"
+        f" --custom-endpoint {url}/storage/v1/ --implicit-dirs --file-cache-max-size-mb={cache_mib or -1}"
         " --file-cache-cache-file-for-range-read --file-cache-enable-parallel-downloads --metadata-cache-ttl-secs=-1"
         " --stat-cache-max-size-mb=-1 --type-cache-max-size-mb=-1 --kernel-list-cache-ttl-secs=-1"
         " --log-severity error --cache-dir CACHE sim AT",
-        "rclone": "mount :s3:sim AT --read-only --vfs-cache-mode full --dir-cache-time 1000h --attr-timeout 1000h"
+        "rclone": "mount :s3:sim AT --vfs-cache-mode full --dir-cache-time 1000h --attr-timeout 1000h"
         " --vfs-cache-max-age 1000h --use-server-modtime --vfs-fast-fingerprint --vfs-read-chunk-streams 16"
         f" --vfs-read-chunk-size 4M --cache-dir CACHE {limit('--vfs-cache-max-size', 'M')}",
-        "s3fs": f"sim AT -f -o ro,url={url},use_path_request_style,public_bucket=1,listobjectsv2,kernel_cache"
+        "s3fs": f"sim AT -f -o url={url},use_path_request_style,listobjectsv2,kernel_cache"
         ",max_stat_cache_size=1000000,stat_cache_expire=100000,multireq_max=64,parallel_count=16 -o use_cache=CACHE",
     }[tool]
     program = str(BIN / "feedfs") if tool == "feedfs" else tool
@@ -57,7 +70,7 @@ def mount_command(tool: str, url: str, at: Path, cache: Path, cache_mib: int | N
 
 def copy_command(tool: str, url: str, to: Path) -> list[str]:
     if tool == "s5cmd":
-        return ["s5cmd", "--no-sign-request", "--endpoint-url", url, "--log", "error", "cp", "s3://sim/*", f"{to}/"]
+        return ["s5cmd", "--endpoint-url", url, "--log", "error", "cp", "s3://sim/*", f"{to}/"]
     flags = "--transfers 256 --checkers 256 --fast-list --inplace --use-server-modtime --no-check-dest"
     return ["rclone", "copy", ":s3:sim", str(to), *flags.split(), "--s3-no-head-object", "--ignore-checksum", "-q"]
 
@@ -86,12 +99,14 @@ def mount(
     flags: Sequence[str] = FOREVER,
     cache_mib: int | None = None,
     keep_cache: bool = False,
+    writable: bool = False,
 ) -> Iterator[Mount]:
-    """`flags` are for feedfs. The peers are always read-only and never check a name twice."""
+    """`flags` are for feedfs. The peers never check a name twice, and are read-only unless `writable`."""
     at, cache, log = scratch / f"{tool}.mount", scratch / f"{tool}.cache", scratch / f"{tool}.log"
     at.mkdir(exist_ok=True)
     cache.mkdir(exist_ok=True)
-    command = mount_command(tool, bucket.endpoint, at, cache, cache_mib) + list(flags if tool == "feedfs" else [])
+    command = mount_command(tool, bucket.endpoint, at, cache, cache_mib) 
+    command += flags if tool == "feedfs" else (WRITABLE if writable else READ_ONLY)[tool].split()
     with log.open("w") as output:
         daemon = subprocess.Popen(command, env=environment(bucket, scratch), stdout=output, stderr=output)
     try:

@@ -36,6 +36,11 @@ impl Joined {
 }
 
 impl Fs {
+    fn change_folder(&self, folder: &Folder, name: &str) {
+        self.namespace.note_writing(folder, name);
+        self.namespace.inodes.change_cosmetics(folder.ino, |set| set.modified = set.changed);
+    }
+
     /// The folder, if this name can be made in it.
     pub(super) fn folder_to_write(&self, parent: Ino, name: &str) -> Result<Arc<Folder>> {
         let folder = self.folder(parent)?;
@@ -45,13 +50,13 @@ impl Fs {
         if Entry::Folder(folder.clone()).is_gone() {
             return Err(Error::Stale);
         }
-        self.namespace.note_writing(&folder, name);
+        self.change_folder(&folder, name);
         Ok(folder)
     }
 
     /// The kernel has just looked it up.
     pub(super) async fn existing(&self, folder: &Arc<Folder>, name: &str) -> Result<Entry> {
-        self.namespace.note_writing(folder, name);
+        self.change_folder(folder, name);
         match self.namespace.known(folder, name) {
             Some(entry) => Ok(entry),
             None => self.namespace.lookup(folder, name).await,

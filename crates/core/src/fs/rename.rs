@@ -52,6 +52,7 @@ impl Fs {
             // It has never been published. When it is, it will replace what is there.
             None => replaced.as_ref().map(File::meta),
         };
+        self.namespace.inodes.change_cosmetics(file.ino(), |_| {});
         doomed.0.iter().for_each(|draft| draft.unlinked());
         self.move_file(&file, folder, name, meta, stored.is_some());
         match stored {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::entry::{Entry, File, Ino};
 
-/// What `chmod`, `chown` and `utime` have set. The bucket does not store it, so it lasts as long as the inode.
+/// What `chmod`, `chown`, `utime` and changes to a folder have set. The bucket does not store it, so it lasts as long as the inode.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cosmetics {
     pub mode: Option<u16>,
@@ -15,6 +15,7 @@ pub struct Cosmetics {
     pub gid: Option<u32>,
     pub accessed: Option<SystemTime>,
     pub modified: Option<SystemTime>,
+    pub changed: Option<SystemTime>,
 }
 
 #[derive(Default)]
@@ -87,13 +88,15 @@ impl Inodes {
     /// The file has been written to, which counts for more than an earlier `utime`.
     pub fn forget_modified(&self, ino: Ino) {
         if let Some(set) = self.0.lock().get_mut(&ino.block()).and_then(|known| known.cosmetics.get_mut(&ino)) {
-            set.modified = None;
+            (set.modified, set.changed) = (None, None);
         }
     }
 
     pub fn change_cosmetics(&self, ino: Ino, change: impl FnOnce(&mut Cosmetics)) {
         if let Some(known) = self.0.lock().get_mut(&ino.block()) {
-            change(known.cosmetics.entry(ino).or_default());
+            let set = known.cosmetics.entry(ino).or_default();
+            set.changed = Some(SystemTime::now());
+            change(set);
         }
     }
 }

@@ -103,8 +103,9 @@ impl Writer {
 
     /// Publishes whatever is whole and not yet in the bucket. Returns the keys that could not be, with the reason.
     pub async fn drain(&self) -> Vec<(String, String)> {
-        let drain =
-            async |draft: Arc<Draft>| draft.drain().await.err().map(|error| (draft.entry().key(), error.to_string()));
+        let drain = |draft: Arc<Draft>| async move {
+            draft.drain().await.err().map(|error| (draft.entry().key(), error.to_string()))
+        };
         futures::future::join_all(self.drafts().into_iter().map(drain)).await.into_iter().flatten().collect()
     }
 

@@ -55,6 +55,7 @@ impl Template {
             gid: set.gid.unwrap_or(shown.gid),
             atime: set.accessed.unwrap_or(shown.atime),
             mtime: set.modified.unwrap_or(shown.mtime),
+            ctime: set.changed.unwrap_or(shown.ctime),
             ..shown
         }
     }

@@ -143,6 +143,7 @@ impl Filesystem for Adapter {
         let fs = self.fs.clone();
         self.answer_entry(request, format!("look up {name:?}"), reply, async move {
             match fs.lookup(Ino(parent.0), &name).await {
+                Err(Error::NotFound) if name.len() > LONGEST_NEW_NAME => Err(Error::NameTooLong),
                 Err(Error::NotFound) => Ok(Err(fs.namespace.note_absence(&*fs.folder(Ino(parent.0))?, &name))),
                 found => found.map(Ok),
             }
