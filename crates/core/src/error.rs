@@ -30,6 +30,8 @@ pub enum Error {
     DiskFull,
     #[error("the cache has no room for it")]
     NoRoom,
+    #[error("its bytes do not match the store's checksum")]
+    Corrupt,
     #[error("the listing was stopped before it ended")]
     Abandoned,
     #[error(transparent)]
@@ -54,7 +56,7 @@ impl From<std::io::Error> for Error {
         match error.kind() {
             std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded => Self::DiskFull,
             std::io::ErrorKind::FileTooLarge => Self::TooLarge,
-            _ => Self::Local(format!("the staging disk failed: {error}")),
+            _ => Self::Local(format!("on the local disk: {error}")),
         }
     }
 }

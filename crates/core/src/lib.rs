@@ -1,7 +1,7 @@
 //! The feedfs file system, without the kernel. Each module imports only from the rows below its own:
 //!
 //! ```text
-//! fs                   file operations
+//! fs · stage           file operations · copying to plain files
 //! prefetch · write     fetching across files · bytes out
 //! read · namespace     bytes in · what exists
 //! cache · transfer     bytes on local disk · one scheduler for all requests
@@ -14,19 +14,25 @@ mod error;
 pub mod filter;
 pub mod fs;
 mod machine;
+pub mod meters;
 pub mod namespace;
 pub mod policy;
 pub mod prefetch;
+pub mod prices;
 mod private;
 mod read;
 mod settings;
+pub mod stage;
+pub mod status;
 pub mod transfer;
 mod write;
 
 pub use clock::{Time, Ttl};
 pub use error::{Error, Result};
-pub use machine::is_in_ram;
-pub use settings::{CacheSize, Settings};
+pub use machine::{is_in_ram, memory};
+pub use private::{private_file, private_folder};
+pub use settings::{CacheFilter, CacheSize, Settings};
+pub use write::{Kept, kept_files};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;

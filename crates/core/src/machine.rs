@@ -27,3 +27,8 @@ pub fn is_in_ram(folder: &Path) -> bool {
     let folder = std::path::absolute(folder).unwrap_or_default();
     folder.ancestors().find_map(|path| rustix::fs::statfs(path).ok()).is_some_and(|disk| disk.f_type == TMPFS)
 }
+
+/// Changes when the machine restarts, which is when files that were never synced can lose bytes.
+pub fn boot_id() -> Option<String> {
+    read_to_string("/proc/sys/kernel/random/boot_id").ok().map(|id| id.trim().into())
+}

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use regex::Regex;
+
 use crate::{Ttl, machine};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,11 +14,33 @@ pub enum CacheSize {
     Bytes(u64),
 }
 
+/// Which objects are kept on disk. As in gcsfuse, the patterns see `bucket/key`.
+#[derive(Clone, Debug, Default)]
+pub struct CacheFilter {
+    pub bucket: String,
+    pub include: Option<Regex>,
+    pub exclude: Option<Regex>,
+}
+
+impl CacheFilter {
+    pub(crate) fn accepts(&self, key: &str) -> bool {
+        let matches = |pattern: &Regex| pattern.is_match(&format!("{}/{key}", self.bucket));
+        self.include.as_ref().is_none_or(matches) && !self.exclude.as_ref().is_some_and(matches)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub cache_dirs: Vec<PathBuf>,
     pub cache_size: CacheSize,
+    /// What the cache leaves free on each of its disks.
+    pub keep_free: u64,
     pub cache_file_for_range_read: bool,
+    pub cache_filter: CacheFilter,
+    /// Mounts share cached bytes only if this is the same, as well as their identity.
+    pub cache_scope: String,
+    /// How long a missing name is remembered, if the TTL is no shorter.
+    pub absence_ttl: Duration,
     pub ttl: Ttl,
     pub read_only: bool,
     /// Where written bytes wait until the bucket has them.
@@ -46,7 +70,11 @@ impl Default for Settings {
         Self {
             cache_dirs: Vec::new(),
             cache_size: CacheSize::Auto,
+            keep_free: 0,
             cache_file_for_range_read: false,
+            cache_filter: CacheFilter::default(),
+            cache_scope: String::new(),
+            absence_ttl: Duration::from_secs(5),
             ttl: Ttl(Duration::from_secs(60)),
             read_only: false,
             staging_dir: std::env::temp_dir(),

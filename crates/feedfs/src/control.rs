@@ -13,7 +13,6 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use feedfs_core::filter::{Filter, Rule};
-use feedfs_core::fs::Fs;
 use feedfs_core::prefetch::Progress;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
@@ -22,8 +21,10 @@ use tokio::net::unix::OwnedWriteHalf;
 use tokio::sync::watch;
 
 use crate::fuse::CONTROL_LINK;
+use crate::monitor::{Monitor, Report};
 
 pub const LONGEST_REQUEST: u64 = 2 << 30;
+const OTHER_VERSION: &str = "the mount runs another version of feedfs";
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 
 /// Paths are below the mount's root.
@@ -32,12 +33,14 @@ pub enum Request {
     Warm { paths: Vec<String>, rules: Vec<Rule> },
     Order { paths: Vec<String> },
     Drain,
+    Status,
 }
 
 #[derive(Deserialize, Serialize)]
 pub enum Reply {
     Working(Progress),
     Done(Progress),
+    Status(Box<Report>),
     Failed(String),
 }
 
@@ -52,12 +55,12 @@ impl Server {
         Ok(Self { listener: UnixListener::bind(format!("\0{name}"))?, name })
     }
 
-    pub async fn serve(self, fs: Arc<Fs>) {
+    pub async fn serve(self, monitor: Arc<Monitor>) {
         let owner = rustix::process::getuid().as_raw();
         loop {
             match self.listener.accept().await {
                 Ok((stream, _)) if stream.peer_cred().is_ok_and(|peer| [0, owner].contains(&peer.uid())) => {
-                    tokio::spawn(converse(stream, fs.clone()));
+                    tokio::spawn(converse(stream, monitor.clone()));
                 }
                 Ok(_) => {}
                 Err(_) => tokio::time::sleep(REPORT_EVERY).await,
@@ -66,7 +69,7 @@ impl Server {
     }
 }
 
-async fn converse(stream: tokio::net::UnixStream, fs: Arc<Fs>) -> anyhow::Result<()> {
+async fn converse(stream: tokio::net::UnixStream, monitor: Arc<Monitor>) -> anyhow::Result<()> {
     let (reader, mut writer) = stream.into_split();
     let (mut reader, mut line) = (tokio::io::BufReader::new(reader.take(LONGEST_REQUEST)), String::new());
     reader.read_line(&mut line).await?;
@@ -80,37 +83,39 @@ async fn converse(stream: tokio::net::UnixStream, fs: Arc<Fs>) -> anyhow::Result
         anyhow::Ok(())
     };
     let outcome = tokio::select! {
-        outcome = carry_out(&fs, line, &report) => outcome,
+        outcome = carry_out(&monitor, line, &report) => outcome,
         ended = reporting => return ended,
         // The command was interrupted, so its work stops too.
         _ = reader.fill_buf() => return Ok(()),
     };
-    send(&mut writer, &outcome.map_or_else(|error| Reply::Failed(format!("{error:#}")), Reply::Done)).await
+    send(&mut writer, &outcome.unwrap_or_else(|error| Reply::Failed(format!("{error:#}")))).await
 }
 
 async fn send(writer: &mut OwnedWriteHalf, reply: &Reply) -> anyhow::Result<()> {
     Ok(writer.write_all((serde_json::to_string(reply)? + "\n").as_bytes()).await?)
 }
 
-async fn carry_out(fs: &Fs, line: String, report: &watch::Sender<Option<Progress>>) -> anyhow::Result<Progress> {
-    let request = serde_json::from_str(&line).context("the mount runs another version of feedfs")?;
+async fn carry_out(monitor: &Monitor, line: String, report: &watch::Sender<Option<Progress>>) -> anyhow::Result<Reply> {
+    let fs = &monitor.fs;
+    let request = serde_json::from_str(&line).context(OTHER_VERSION)?;
     drop(line);
-    match request {
+    Ok(Reply::Done(match request {
+        Request::Status => return Ok(Reply::Status(Box::new(monitor.report().await))),
         Request::Warm { paths, rules } => {
             let (filter, mut files) = (Filter::new(&rules)?, Vec::new());
             for path in paths {
                 files.extend(fs.select(&path, &filter).await.with_context(|| format!("cannot list {path:?}"))?);
             }
             let brief = |progress: &Progress| Progress { failures: Vec::new(), ..*progress };
-            Ok(fs.warm(files, |progress| drop(report.send_replace(Some(brief(progress))))).await)
+            fs.warm(files, |progress| drop(report.send_replace(Some(brief(progress))))).await
         }
-        Request::Drain => Ok(Progress { failures: fs.drain().await, ..Progress::default() }),
+        Request::Drain => Progress { failures: fs.drain().await, ..Progress::default() },
         Request::Order { paths } => {
             let files = paths.len() as u64;
             let failures = fs.announce(paths).await;
-            Ok(Progress { files, files_done: files - failures.len() as u64, failures, ..Progress::default() })
+            Progress { files, files_done: files - failures.len() as u64, failures, ..Progress::default() }
         }
-    }
+    }))
 }
 
 pub struct Client(BufReader<UnixStream>);
@@ -127,19 +132,30 @@ pub fn mount_root(path: &Path) -> Option<&Path> {
 impl Client {
     pub fn connect(root: &Path) -> anyhow::Result<Self> {
         let connect = || UnixStream::connect_addr(&SocketAddr::from_abstract_name(link(root)?.as_os_str().as_bytes())?);
-        let unreachable = || format!("cannot reach the daemon of {}; run this where it was mounted", root.display());
+        let unreachable =
+            || format!("cannot reach the daemon of {}; run this where it was mounted, as its owner", root.display());
         Ok(Self(BufReader::new(connect().with_context(unreachable)?)))
     }
 
-    pub fn ask(mut self, request: &Request, mut report: impl FnMut(&Progress)) -> anyhow::Result<Progress> {
+    pub fn ask(self, request: &Request, report: impl FnMut(&Progress)) -> anyhow::Result<Progress> {
+        let Reply::Done(done) = self.exchange(request, report)? else { bail!(OTHER_VERSION) };
+        Ok(done)
+    }
+
+    pub fn status(self) -> anyhow::Result<Report> {
+        let Reply::Status(report) = self.exchange(&Request::Status, |_| {})? else { bail!(OTHER_VERSION) };
+        Ok(*report)
+    }
+
+    fn exchange(mut self, request: &Request, mut report: impl FnMut(&Progress)) -> anyhow::Result<Reply> {
         let line = serde_json::to_string(request)? + "\n";
         ensure!(line.len() as u64 <= LONGEST_REQUEST, "the list of paths is longer than {} GiB", LONGEST_REQUEST >> 30);
         self.0.get_mut().write_all(line.as_bytes())?;
         for line in self.0.lines() {
             match serde_json::from_str(&line?)? {
                 Reply::Working(progress) => report(&progress),
-                Reply::Done(progress) => return Ok(progress),
                 Reply::Failed(reason) => bail!(reason),
+                last => return Ok(last),
             }
         }
         bail!("the mount ended before it had finished")

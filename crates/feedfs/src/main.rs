@@ -2,8 +2,12 @@
 
 mod cli;
 mod control;
+mod csi;
 mod daemon;
 mod fuse;
+mod logging;
+mod monitor;
+mod settings;
 
 use std::process::ExitCode;
 

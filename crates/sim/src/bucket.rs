@@ -5,9 +5,11 @@ use std::io::{self, Write};
 use std::ops::{Bound, Range};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use md5::{Digest, Md5};
 use parking_lot::RwLock;
 
 use crate::dataset::{self, Dataset};
@@ -25,6 +27,10 @@ pub struct Object {
     pub metadata: HashMap<String, String>,
     /// A hash of the content, which also seeds generated content.
     fingerprint: u64,
+    /// Known unless the content is generated.
+    pub(crate) crc32c: Option<u32>,
+    /// New at every write, as in Google Cloud Storage.
+    pub(crate) generation: u64,
     /// The chunks that it arrived in, each with its offset. None for generated content.
     stored: Option<Arc<[(u64, Bytes)]>>,
 }
@@ -39,7 +45,12 @@ impl Object {
     pub(crate) fn assemble(checksum: u64, size: u64, chunks: Option<Vec<Bytes>>) -> Self {
         let place = |end: &mut u64, chunk: Bytes| Some((std::mem::replace(end, *end + chunk.len() as u64), chunk));
         let stored = chunks.map(|chunks| chunks.into_iter().scan(0, place).collect());
-        Self { modified: SystemTime::now(), stored, ..Self::generated(dataset::hash((checksum, size)), size) }
+        Self {
+            modified: SystemTime::now(),
+            crc32c: stored.as_ref().map(|_: &Arc<_>| checksum as u32),
+            stored,
+            ..Self::generated(dataset::hash((checksum, size)), size)
+        }
     }
 
     pub fn generated(seed: u64, size: u64) -> Self {
@@ -50,18 +61,17 @@ impl Object {
             storage_class: "STANDARD",
             content_encoding: None,
             fingerprint: seed,
+            crc32c: None,
+            generation: seed >> 12,
             encryption: None,
             metadata: HashMap::new(),
             stored: None,
         }
     }
 
+    /// Like that of an upload in parts, it is not an MD5.
     pub(crate) fn etag(&self) -> String {
-        format!("{:016x}{:016x}", self.fingerprint, dataset::hash((self.fingerprint, self.size)))
-    }
-
-    pub(crate) fn generation(&self) -> u64 {
-        self.fingerprint >> 12
+        format!("{:016x}{:016x}-1", self.fingerprint, dataset::hash((self.fingerprint, self.size)))
     }
 
     /// The start of `range`, as far as it goes without copying.
@@ -99,17 +109,35 @@ pub struct Bucket {
     datasets: Vec<Dataset>,
     /// None marks a deleted key.
     stored: RwLock<BTreeMap<String, Option<Object>>>,
+    generations: AtomicU64,
+    /// The ETags that are true MD5s, by the ETag that they replace.
+    md5s: HashMap<String, String>,
 }
 
 type Objects<'a> = Box<dyn Iterator<Item = (String, Option<Object>)> + 'a>;
 
 impl Bucket {
     pub fn new(datasets: Vec<Dataset>) -> Self {
-        Self { datasets, stored: RwLock::default() }
+        Self { datasets, ..Self::default() }
+    }
+
+    /// Gives the generated objects their MD5s as ETags, as if each had been uploaded in one piece.
+    pub fn with_md5s(self) -> Self {
+        let md5 = |object: Object| {
+            let digest = object.slices(0..object.size).fold(Md5::new(), |digest, slice| digest.chain_update(slice));
+            (object.etag(), digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+        };
+        Self { md5s: self.generated_keys().filter_map(|key| self.get(&key)).map(md5).collect(), ..self }
+    }
+
+    pub(crate) fn etag(&self, object: &Object) -> String {
+        let usual = object.etag();
+        self.md5s.get(&usual).cloned().unwrap_or(usual)
     }
 
     pub fn put(&self, key: &str, object: Object) {
-        self.stored.write().insert(key.into(), Some(object));
+        let generation = self.generations.fetch_add(1, Relaxed) + 1;
+        self.stored.write().insert(key.into(), Some(Object { generation, ..object }));
     }
 
     pub fn delete(&self, key: &str) {

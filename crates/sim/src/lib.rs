@@ -1,4 +1,4 @@
-//! A simulated bucket: S3 and the reading half of Google Cloud Storage's JSON API, over HTTP on loopback.
+//! A simulated bucket: S3 and Google Cloud Storage's JSON API, over HTTP on loopback.
 //!
 //! It holds generated datasets of any size at no cost in memory, and objects that a test puts there. Latency, bandwidth
 //! and faults are set by a [`Link`], which can change while it runs. `GET /_sim/counters` reports its [`Counters`], and
@@ -10,7 +10,6 @@ mod gcs;
 mod link;
 mod s3;
 mod server;
-mod writes;
 
 pub use bucket::{Bucket, Object};
 pub use dataset::Dataset;

@@ -65,6 +65,15 @@ pub struct Faults {
     /// The share of ranged reads answered with another range
     #[arg(long, default_value_t = 0.0)]
     pub wrong_range: f64,
+    /// The share of bodies with one wrong bit
+    #[arg(long, default_value_t = 0.0)]
+    pub flip: f64,
+    /// The share of copies and commits that fail after a status of 200
+    #[arg(long, default_value_t = 0.0)]
+    pub late_error: f64,
+    /// Answer a HEAD of a missing key with 403, as S3 does for credentials that are limited to a prefix
+    #[arg(long)]
+    pub forbid_missing: bool,
     /// The share of writes that take effect and are then answered with 500
     #[arg(long, default_value_t = 0.0)]
     pub lost_reply: f64,
@@ -165,9 +174,9 @@ impl Wire {
         wait_until(Instant::now() + time).await;
     }
 
-    pub fn loses_reply(&self) -> bool {
+    pub fn strikes(&self, fault: fn(&Faults) -> f64) -> bool {
         let network = &mut *self.0.lock();
-        network.strikes(network.link.faults.lost_reply)
+        network.strikes(fault(&network.link.faults))
     }
 
     /// The range that the reply will carry.
@@ -178,10 +187,8 @@ impl Wire {
     }
 
     pub fn body(&self, object: Object, range: Range<u64>) -> impl Stream<Item = io::Result<Bytes>> + Sync + use<> {
-        let (cut, stall) = {
-            let network = &mut *self.0.lock();
-            (network.strikes(network.link.faults.cut), network.strikes(network.link.faults.stall))
-        };
+        let (cut, stall) = (self.strikes(|faults| faults.cut), self.strikes(|faults| faults.stall));
+        let flip_at = self.strikes(|faults| faults.flip).then_some(range.start);
         let trouble_at = (cut || stall).then(|| range.start.midpoint(range.end));
         stream::try_unfold((self.clone(), object, range, Instant::now()), move |state| async move {
             let (wire, object, mut range, mut due) = state;
@@ -197,7 +204,10 @@ impl Wire {
                 }
             }
             let stop = trouble_at.filter(|at| *at > range.start).unwrap_or(range.end);
-            let chunk = object.slice(&(range.start..stop.min(range.start + CHUNK)));
+            let mut chunk = object.slice(&(range.start..stop.min(range.start + CHUNK)));
+            if flip_at == Some(range.start) {
+                chunk = [&[chunk[0] ^ 1], &chunk[1..]].concat().into();
+            }
             range.start += chunk.len() as u64;
             due = wire.0.lock().arrival(due, chunk.len() as u64);
             wait_until(due).await;

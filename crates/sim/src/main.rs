@@ -18,6 +18,9 @@ struct Arguments {
     /// Also write the datasets to this folder as plain files
     #[arg(long, value_name = "DIR")]
     copy_to: Option<PathBuf>,
+    /// Give the objects their MD5s as ETags. It takes 2 s a GB to start
+    #[arg(long)]
+    md5: bool,
     /// The access key that S3 requests must be signed with. Without one, they must be unsigned
     #[arg(long, value_name = "ID:SECRET")]
     key: Option<String>,
@@ -30,6 +33,7 @@ fn main() -> anyhow::Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     let bucket = Bucket::new(arguments.datasets);
+    let bucket = if arguments.md5 { bucket.with_md5s() } else { bucket };
     if let Some(folder) = &arguments.copy_to {
         bucket.copy_to(folder)?;
     }

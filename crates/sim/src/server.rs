@@ -15,7 +15,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
 
 use crate::link::Wire;
-use crate::writes::Uploads;
+use crate::s3::Uploads;
 use crate::{Bucket, Counters, Link, gcs, s3};
 
 /// The name of the one bucket.
@@ -55,8 +55,10 @@ impl Sim {
         if let Access::Key { id, secret } = access {
             s3.set_auth(SimpleAuth::from_single(id, secret));
         }
-        runtime
-            .spawn(accept(listener, Arc::new(Router { bucket: bucket.clone(), wire: wire.clone(), s3: s3.build() })));
+        runtime.spawn(accept(
+            listener,
+            Arc::new(Router { gcs: gcs::Face::new(bucket.clone(), wire.clone()), wire: wire.clone(), s3: s3.build() }),
+        ));
         Ok(Self { bucket, wire, uploads, address, runtime: Some(runtime) })
     }
 
@@ -102,7 +104,7 @@ async fn accept(listener: TcpListener, router: Arc<Router>) {
 }
 
 struct Router {
-    bucket: Arc<Bucket>,
+    gcs: gcs::Face,
     wire: Wire,
     s3: S3Service,
 }
@@ -111,7 +113,7 @@ impl Router {
     async fn answer(self: Arc<Self>, request: http::Request<Incoming>) -> Result<Response<Body>, HttpError> {
         let (parts, mut body) = request.map(Body::from).into_parts();
         Ok(match (parts.uri.path(), gcs::route(parts.uri.path())) {
-            (_, Some(route)) => gcs::answer(&self.bucket, &self.wire, route, &parts).await,
+            (_, Some(route)) => self.gcs.answer(route, &parts, body).await,
             ("/_sim/counters", _) => json_reply(StatusCode::OK, &self.wire.0.lock().counters),
             ("/_sim/link", _) => {
                 match serde_json::from_slice(&body.store_all_limited(4096).await.map_err(HttpError::new)?) {
@@ -122,9 +124,19 @@ impl Router {
                     Err(error) => json_reply(StatusCode::BAD_REQUEST, &error.to_string()),
                 }
             }
+            _ if is_slow_write(&parts) && self.wire.strikes(|faults| faults.late_error) => {
+                Response::new(Body::from("<Error><Code>InternalError</Code></Error>".to_owned()))
+            }
             _ => self.s3.call(http::Request::from_parts(parts, body)).await?,
         })
     }
+}
+
+/// A copy or a commit, whose status S3 sends before it knows the outcome.
+fn is_slow_write(request: &http::request::Parts) -> bool {
+    let is_commit =
+        request.method == http::Method::POST && request.uri.query().is_some_and(|query| query.contains("uploadId"));
+    is_commit || request.headers.contains_key("x-amz-copy-source")
 }
 
 pub(crate) fn json_reply(status: StatusCode, value: &impl serde::Serialize) -> Response<Body> {

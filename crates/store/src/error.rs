@@ -28,6 +28,11 @@ impl Error {
     pub fn is_retryable(&self) -> bool {
         matches!(self, Self::Throttled(_) | Self::Transient(_))
     }
+
+    /// What a failed condition or a missing object means to a request that changes the bucket.
+    pub(crate) fn of_write(self) -> Self {
+        if matches!(self, Self::Gone) { Self::Conflict } else { self }
+    }
 }
 
 /// The innermost cause, which for HTTP errors is the only part that tells a user anything.

@@ -2,9 +2,31 @@
 
 use std::fmt;
 
+use crate::Checksum;
+
 /// An opaque name for one content of one key, such as an ETag without its quotes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Version(pub String);
+
+impl Version {
+    /// Reads whichever version is there. It is for objects that carry their own checksum.
+    pub fn any() -> Self {
+        Self("*".into())
+    }
+
+    pub(crate) fn is_any(&self) -> bool {
+        self.0 == "*"
+    }
+
+    pub(crate) fn admits(&self, found: &Self) -> bool {
+        self.is_any() || self == found
+    }
+
+    /// As an `If-Match` header has it.
+    pub(crate) fn quoted(&self) -> String {
+        if self.is_any() { self.0.clone() } else { format!("\"{self}\"") }
+    }
+}
 
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -36,6 +58,7 @@ pub struct Head {
     pub meta: Meta,
     /// That of the [`Target`](crate::Target) that wrote it, if feedfs did.
     pub write_id: Option<String>,
+    pub checksum: Option<Checksum>,
 }
 
 /// One line of a listing: an object, or (without `meta`) a prefix that ends in `/`.
@@ -69,4 +92,12 @@ pub struct Page {
     /// The store did not send them in byte order.
     pub disordered: bool,
     pub next: Option<String>,
+}
+
+impl Page {
+    /// For stores whose listings include the key that they were told to start at.
+    pub(crate) fn without_start(mut self, from: &ListFrom) -> Self {
+        self.items.retain(|item| !matches!(from, ListFrom::After(key) if *key == item.key));
+        self
+    }
 }

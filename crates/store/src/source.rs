@@ -3,24 +3,35 @@
 use std::fmt;
 use std::str::FromStr;
 
-/// A `prefix` is empty or ends in `/`. It is taken literally: nothing in it is percent-decoded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    S3,
+    Gcs,
+    Azure,
+    /// The local file system is one bucket with no name, whose keys are absolute paths without the leading `/`.
+    File,
+}
+
+impl Scheme {
+    const ALL: [Self; 4] = [Self::S3, Self::Gcs, Self::Azure, Self::File];
+
+    pub fn name(self) -> &'static str {
+        ["s3", "gs", "az", "file"][self as usize]
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Source {
-    S3 {
-        bucket: String,
-        prefix: String,
-    },
-    /// The local file system is one bucket, whose keys are absolute paths without the leading `/`.
-    File {
-        prefix: String,
-    },
+pub struct Source {
+    pub scheme: Scheme,
+    pub bucket: String,
+    /// Empty, or ending in `/`. It is taken literally: nothing in it is percent-decoded.
+    pub prefix: String,
 }
 
 impl Source {
-    pub fn prefix(&self) -> &str {
-        match self {
-            Self::S3 { prefix, .. } | Self::File { prefix } => prefix,
-        }
+    /// A folder within it.
+    pub fn below(&self, path: &str) -> Result<Self, String> {
+        Ok(Self { prefix: self.prefix.clone() + &folder_prefix(path.trim_start_matches('/'))?, ..self.clone() })
     }
 }
 
@@ -28,23 +39,26 @@ impl FromStr for Source {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.split_once("://") {
-            Some(("s3", rest)) => {
-                let (bucket, path) = rest.split_once('/').unwrap_or((rest, ""));
-                let allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-                if !bucket.starts_with(|c: char| c.is_ascii_alphanumeric()) || !bucket.chars().all(allowed) {
-                    return Err(format!("{bucket:?} is not a bucket name; write s3://bucket/prefix"));
-                }
-                Ok(Self::S3 { bucket: bucket.into(), prefix: folder_prefix(path)? })
+        let (name, rest) = text.split_once("://").unwrap_or_default();
+        let scheme = Scheme::ALL.into_iter().find(|scheme| scheme.name() == name).ok_or(
+            "write the source as s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or file:///folder",
+        )?;
+        if scheme == Scheme::File {
+            if !rest.starts_with('/') {
+                return Err("a file:// source needs an absolute path, as in file:///data/images".into());
             }
-            Some(("file", path)) if path.starts_with('/') => {
-                let real = std::fs::canonicalize(path).map_err(|error| format!("cannot open {path}: {error}"))?;
-                let real = real.to_str().ok_or("the folder's real path is not UTF-8")?;
-                Ok(Self::File { prefix: folder_prefix(&real[1..])? })
-            }
-            Some(("file", _)) => Err("a file:// source needs an absolute path, as in file:///data/images".into()),
-            _ => Err("write the source as s3://bucket/prefix or file:///folder".into()),
+            let real = std::fs::canonicalize(rest).map_err(|error| format!("cannot open {rest}: {error}"))?;
+            let real = real.to_str().ok_or("the folder's real path is not UTF-8")?;
+            return Ok(Self { scheme, bucket: String::new(), prefix: folder_prefix(&real[1..])? });
         }
+        let (bucket, path) = rest.split_once('/').unwrap_or((rest, ""));
+        // s3fs writes bucket:/path.
+        let bucket = bucket.trim_end_matches(':');
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+        if !bucket.starts_with(|c: char| c.is_ascii_alphanumeric()) || !bucket.chars().all(allowed) {
+            return Err(format!("{bucket:?} is not a bucket name; write {name}://bucket/prefix"));
+        }
+        Ok(Self { scheme, bucket: bucket.into(), prefix: folder_prefix(path)? })
     }
 }
 
@@ -62,10 +76,7 @@ fn folder_prefix(path: &str) -> Result<String, String> {
 
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::S3 { bucket, prefix } => write!(f, "s3://{bucket}/{prefix}"),
-            Self::File { prefix } => write!(f, "file:///{prefix}"),
-        }
+        write!(f, "{}://{}/{}", self.scheme.name(), self.bucket, self.prefix)
     }
 }
 
@@ -76,7 +87,7 @@ mod tests {
     #[test]
     fn prefixes_are_folders_and_stay_literal() {
         for (text, prefix) in [("s3://b", ""), ("s3://b/", ""), ("s3://b/a", "a/"), ("s3://b/a%20 #?/", "a%20 #?/")] {
-            assert_eq!(text.parse::<Source>().unwrap().prefix(), prefix);
+            assert_eq!(text.parse::<Source>().unwrap().prefix, prefix);
         }
     }
 

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 
-use crate::{Error, Meta, Result, Version};
+use crate::{Algorithm, Error, Hasher, Meta, Result, Version};
 
 const CHUNK: u64 = 512 << 10;
 
@@ -55,21 +55,31 @@ pub struct Stored {
     pub modified: i64,
 }
 
-/// Bytes in a local file. They are streamed, so a request holds little memory.
+#[derive(Clone, Debug)]
+enum Place {
+    File(Arc<File>),
+    Memory(Bytes),
+}
+
+/// Bytes to be sent. Those in a local file are streamed, so a request holds little memory.
 #[derive(Clone, Debug)]
 pub struct Payload {
-    file: Option<Arc<File>>,
+    place: Place,
     pub range: Range<u64>,
     sent: Arc<AtomicU64>,
 }
 
 impl Payload {
     pub fn new(file: Arc<File>, range: Range<u64>) -> Self {
-        Self { file: Some(file), range, sent: Arc::default() }
+        Self { place: Place::File(file), range, sent: Arc::default() }
+    }
+
+    pub fn of(bytes: Bytes) -> Self {
+        Self { range: 0..bytes.len() as u64, place: Place::Memory(bytes), sent: Arc::default() }
     }
 
     pub fn empty() -> Self {
-        Self { file: None, range: 0..0, sent: Arc::default() }
+        Self::of(Bytes::new())
     }
 
     pub fn length(&self) -> u64 {
@@ -87,7 +97,10 @@ impl Payload {
 
     fn read(&self, offset: u64, buffer: &mut Vec<u8>) -> io::Result<()> {
         buffer.resize(CHUNK.min(self.range.end - offset) as usize, 0);
-        self.file.as_ref().map_or(Ok(()), |file| file.read_exact_at(buffer, offset))
+        match &self.place {
+            Place::File(file) => file.read_exact_at(buffer, offset),
+            Place::Memory(bytes) => io::Read::read_exact(&mut &bytes[offset as usize..], buffer),
+        }
     }
 
     /// Folds every chunk, with its offset, into `state` on a thread that may block.
@@ -105,6 +118,15 @@ impl Payload {
             Ok(state)
         })
         .await
+    }
+
+    /// In base64, as headers carry it.
+    pub(crate) async fn checksum(&self, algorithm: Algorithm) -> Result<String> {
+        let update = |hasher: &mut Hasher, _, bytes: &[u8]| {
+            hasher.update(bytes);
+            Ok(())
+        };
+        Ok(self.fold(algorithm.hasher(), update).await?.finish().base64())
     }
 
     /// The checksum pass has just brought these bytes into the page cache, so reading them here does not block.

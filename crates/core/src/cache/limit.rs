@@ -16,27 +16,27 @@ pub struct Limit {
     /// The part of the free and the already cached space that may be taken.
     share: f64,
     most: u64,
+    keep_free: u64,
 }
 
 impl Limit {
-    pub fn new(folder: &Path, size: CacheSize) -> io::Result<Self> {
+    pub fn new(folder: &Path, size: CacheSize, keep_free: u64) -> io::Result<Self> {
         let kind = rustix::fs::statfs(folder)?.f_type;
         if NETWORK.contains(&kind) {
             tracing::warn!("the cache folder {} is on a network disk; a local one is faster", folder.display());
         }
-        Ok(match size {
-            CacheSize::Bytes(most) => Self { share: 1.0, most },
-            CacheSize::Auto if machine::is_in_ram(folder) => Self { share: 0.9, most: machine::memory() / 4 },
-            CacheSize::Auto if folder.metadata()?.dev() == Path::new("/").metadata()?.dev() => {
-                Self { share: 0.5, most: u64::MAX }
-            }
-            CacheSize::Auto => Self { share: 0.9, most: u64::MAX },
-        })
+        let (share, most) = match size {
+            CacheSize::Bytes(most) => (1.0, most),
+            CacheSize::Auto if machine::is_in_ram(folder) => (0.9, machine::memory() / 4),
+            CacheSize::Auto if folder.metadata()?.dev() == Path::new("/").metadata()?.dev() => (0.5, u64::MAX),
+            CacheSize::Auto => (0.9, u64::MAX),
+        };
+        Ok(Self { share, most, keep_free: keep_free.max(LEFT_FREE) })
     }
 
     pub fn measure(&self, folder: &Path, cached: u64) -> io::Result<u64> {
         let disk = rustix::fs::statvfs(folder)?;
-        let available = (disk.f_bavail * disk.f_frsize + cached).saturating_sub(LEFT_FREE);
+        let available = (disk.f_bavail * disk.f_frsize + cached).saturating_sub(self.keep_free);
         Ok(self.most.min((available as f64 * self.share) as u64))
     }
 }

@@ -19,7 +19,7 @@ use feedfs_store::Meta;
 pub use blob::{Blob, Extent, Sums};
 
 use self::volume::Volume;
-use crate::{CacheSize, Time};
+use crate::{CacheFilter, CacheSize, Settings, Time};
 
 /// Names one version of one key, as fetched by one identity from one bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,6 +27,23 @@ pub struct Id {
     /// The same for every version of the key, so that a new version finds the old ones.
     key: u64,
     version: u64,
+}
+
+impl Id {
+    /// The `key` of an object that is kept out of the cache. Its `version` still tells it from all others.
+    const UNCACHED: u64 = 0;
+}
+
+/// What a cache folder holds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub files: u64,
+    pub bytes: u64,
+}
+
+/// Counts this user's entries in a folder. With `clear`, it first evicts all that no mount has open.
+pub fn inspect(folder: &Path, clear: bool) -> io::Result<Usage> {
+    Volume::inspect(folder, clear)
 }
 
 /// What may be evicted to make room: entries last used before this time.
@@ -56,19 +73,21 @@ pub enum Eviction {
 
 pub struct Cache {
     scope: [u8; 32],
+    filter: CacheFilter,
     volumes: Vec<Arc<Volume>>,
 }
 
 impl Cache {
     /// `scope` names the identity, endpoint and bucket. With no folders or a size of 0, nothing is ever cached.
-    pub fn open(scope: &str, folders: &[PathBuf], size: CacheSize) -> io::Result<Self> {
-        let folders = if size == CacheSize::Bytes(0) { &[] } else { folders };
+    pub fn open(scope: &str, settings: &Settings) -> io::Result<Self> {
+        let size = settings.cache_size;
+        let folders = if size == CacheSize::Bytes(0) { &[][..] } else { &settings.cache_dirs };
         let share = match size {
             CacheSize::Bytes(bytes) => CacheSize::Bytes(bytes / folders.len().max(1) as u64),
             CacheSize::Auto => CacheSize::Auto,
         };
         let open = |folder: &PathBuf| {
-            Volume::open(folder, share).map_err(|error| {
+            Volume::open(folder, share, settings.keep_free).map_err(|error| {
                 let advice = "pass another --cache-dir, or --cache-size 0";
                 io::Error::new(
                     error.kind(),
@@ -78,11 +97,19 @@ impl Cache {
         };
         Ok(Self {
             scope: blake3::hash(scope.as_bytes()).into(),
+            filter: settings.cache_filter.clone(),
             volumes: folders.iter().map(open).collect::<io::Result<_>>()?,
         })
     }
 
     pub fn id(&self, key: &str, meta: &Meta) -> Id {
+        if !self.filter.accepts(key) {
+            return Id { key: Id::UNCACHED, ..self.hash(key, meta) };
+        }
+        self.hash(key, meta)
+    }
+
+    fn hash(&self, key: &str, meta: &Meta) -> Id {
         let word = |hash: blake3::Hash| u64::from_le_bytes(std::array::from_fn(|at| hash.as_bytes()[at]));
         let key = blake3::keyed_hash(&self.scope, key.as_bytes());
         let version = [&meta.size.to_le_bytes(), meta.version.0.as_bytes()].concat();
@@ -91,11 +118,17 @@ impl Cache {
 
     /// Adding or removing a folder moves only that folder's share of the entries.
     fn volume(&self, id: Id) -> Option<&Arc<Volume>> {
-        self.volumes.iter().max_by_key(|volume| (id.key ^ volume.tag).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+        let volumes = self.volumes.iter().filter(|_| id.key != Id::UNCACHED);
+        volumes.max_by_key(|volume| (id.key ^ volume.tag).wrapping_mul(0x9e37_79b9_7f4a_7c15))
     }
 
     pub fn capacity(&self) -> u64 {
         self.volumes.iter().map(|volume| volume.capacity()).sum()
+    }
+
+    pub fn usage(&self) -> Usage {
+        let add = |sum: Usage, own: Usage| Usage { files: sum.files + own.files, bytes: sum.bytes + own.bytes };
+        self.volumes.iter().map(|volume| volume.usage()).fold(Usage::default(), add)
     }
 
     pub fn can_hold(&self, id: Id, size: u64) -> bool {

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::journal::Journal;
 use super::limit::Limit;
 use super::table::Record;
-use super::{Eviction, Id, Presence, Room};
+use super::{Eviction, Id, Presence, Room, Usage};
 use crate::private::private_folder;
 use crate::{CacheSize, Time};
 
@@ -37,24 +37,54 @@ pub struct Volume {
 /// Evicted files. Closing them is what frees their blocks, which is slow, so it waits until the locks are released.
 type Graves = Vec<OwnedFd>;
 
+fn root(folder: &Path) -> PathBuf {
+    folder.join(format!("feedfs-v{FORMAT}-user{}", rustix::process::geteuid().as_raw()))
+}
+
 impl Volume {
-    pub fn open(folder: &Path, size: CacheSize) -> io::Result<Arc<Self>> {
-        let root = folder.join(format!("feedfs-v{FORMAT}-user{}", rustix::process::geteuid().as_raw()));
+    pub fn open(folder: &Path, size: CacheSize, keep_free: u64) -> io::Result<Arc<Self>> {
+        let volume = Arc::new(Self::load(root(folder), size, keep_free)?);
+        volume.try_maintain()?;
+        let sweeper = volume.clone();
+        std::thread::Builder::new().name("sweep".into()).spawn(move || sweeper.sweep())?;
+        Ok(volume)
+    }
+
+    pub fn inspect(folder: &Path, clear: bool) -> io::Result<Usage> {
+        if !root(folder).try_exists()? {
+            return Ok(Usage::default());
+        }
+        let volume = Self::load(root(folder), CacheSize::Bytes(0), 0)?;
+        let ids: Vec<_> =
+            volume.journal.lock().locked(|journal| Ok(journal.table.records().map(|record| record.id).collect()))?;
+        if clear {
+            // One at a time, so that running mounts are not locked out for long.
+            for id in ids {
+                volume.evict(id);
+            }
+            volume.journal.lock().locked(Journal::compact)?;
+            volume.sweep();
+        }
+        Ok(volume.usage())
+    }
+
+    pub fn usage(&self) -> Usage {
+        let table = &self.journal.lock().table;
+        Usage { files: table.count() as u64, bytes: table.bytes() }
+    }
+
+    fn load(root: PathBuf, size: CacheSize, keep_free: u64) -> io::Result<Self> {
         let journal = Mutex::new(Journal::open(&root)?);
         let root = root.canonicalize()?;
-        let volume = Arc::new(Self {
+        Ok(Self {
             tag: crc_fast::crc64_nvme(root.as_os_str().as_encoded_bytes()),
-            limit: Limit::new(&root, size)?,
+            limit: Limit::new(&root, size, keep_free)?,
             root,
             journal,
             capacity: AtomicU64::new(0),
             touched: Mutex::default(),
             condemned: Mutex::default(),
-        });
-        volume.try_maintain()?;
-        let sweeper = volume.clone();
-        std::thread::Builder::new().name("sweep".into()).spawn(move || sweeper.sweep())?;
-        Ok(volume)
+        })
     }
 
     pub fn capacity(&self) -> u64 {

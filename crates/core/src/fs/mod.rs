@@ -5,6 +5,7 @@ mod names;
 mod open;
 mod paths;
 mod rename;
+mod report;
 mod writing;
 
 use std::collections::HashMap;
@@ -24,11 +25,13 @@ pub use writing::Caller;
 use self::census::Census;
 use self::open::OpenFiles;
 use crate::cache::Cache;
+use crate::meters::Demand;
 use crate::namespace::{Entries, Entry, Event, File, Folder, Ino, Namespace};
 use crate::policy::closing::Closer;
 use crate::prefetch::Prefetcher;
 use crate::read::Reader;
 use crate::transfer::Transfers;
+use crate::transfer::tier::Tier;
 use crate::write::{Draft, Writer};
 use crate::{Error, Result, Settings};
 
@@ -52,6 +55,8 @@ pub struct Stat {
 pub struct Fs {
     pub namespace: Arc<Namespace>,
     pub settings: Settings,
+    /// Kept by whoever takes the programs' calls.
+    pub demand: Demand,
     reader: Arc<Reader>,
     /// None on a read-only mount.
     writer: Option<Arc<Writer>>,
@@ -72,19 +77,20 @@ impl Fs {
     /// Also clears up after earlier mounts that crashed. The operations must be called within the same runtime.
     pub async fn new(
         store: Arc<dyn Store>,
+        tier: Option<Arc<Tier>>,
         prefix: &str,
         settings: Settings,
         processes: Arc<dyn Processes>,
     ) -> io::Result<(Arc<Self>, Forgotten)> {
-        let scope = format!("{}\n{}", store.identity(), store.location());
-        let cache = Arc::new(Cache::open(&scope, &settings.cache_dirs, settings.cache_size)?);
-        let transfers = Transfers::new(store, settings.patience);
+        let scope = format!("{}{}\n{}", settings.cache_scope, store.identity(), store.location());
+        let cache = Arc::new(Cache::open(&scope, &settings)?);
+        let transfers = Transfers::new(store, tier, settings.patience);
         let ((forget, forgotten), evictor) = (mpsc::channel(), cache.clone());
         let listener = Box::new(move |event| match event {
             Event::Gone(file) => evictor.condemn(evictor.id(&file.key(), &file.meta())),
             event => drop(forget.send(event)),
         });
-        let namespace = Namespace::new(transfers.clone(), prefix, settings.ttl, settings.index_size, listener);
+        let namespace = Namespace::new(transfers.clone(), prefix, &settings, listener);
         let reader = Reader::new(cache, transfers, namespace.clone(), &settings);
         let writer =
             (!settings.read_only).then(|| Writer::new(namespace.clone(), reader.clone(), &settings)).transpose()?;
@@ -95,6 +101,7 @@ impl Fs {
             prefetcher: Prefetcher::start(namespace.clone(), reader.clone(), &settings)?,
             namespace,
             settings,
+            demand: Demand::default(),
             reader,
             writer,
             processes,
@@ -125,6 +132,9 @@ impl Fs {
             writer.close().await;
         }
         self.reader.cache.maintain();
+        if let Some(tier) = &self.reader.transfers.tier {
+            tier.drain().await;
+        }
     }
 
     /// How many bytes can be written before the bucket has taken any.

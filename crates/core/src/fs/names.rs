@@ -1,12 +1,13 @@
 //! Operations that make and remove names. Each returns once the bucket has the change.
 
-use std::path::{Component, Path};
+use std::path::Path;
 use std::sync::Arc;
 
 use feedfs_store::{Link, Meta, Payload, Stored, Target};
 
 use super::{Fs, detached};
 use crate::namespace::{Entry, File, Folder, Hold, Ino};
+use crate::policy::links::stays_inside;
 use crate::write::{Draft, new_id};
 use crate::{Error, Result};
 
@@ -186,17 +187,12 @@ impl Fs {
         Ok(to)
     }
 
-    /// Anyone who can write to the bucket can plant a link, so one may lead only to another place in the mount. After a
-    /// name, ".." is refused, because that name may itself be a link to a folder higher up.
     fn check_link(&self, folder: &Arc<Folder>, to: &str) -> Result<()> {
         let (depth, path) =
             match self.settings.mountpoint.as_ref().and_then(|root| Path::new(to).strip_prefix(root).ok()) {
                 Some(below_root) => (0, below_root),
                 None => (folder.ancestors().count() - 1, Path::new(to)),
             };
-        let mut steps = path.components().filter(|step| *step != Component::CurDir).peekable();
-        let ups = std::iter::from_fn(|| steps.next_if_eq(&Component::ParentDir)).count();
-        let inside = ups <= depth && steps.all(|step| matches!(step, Component::Normal(_)));
-        if inside || self.settings.allow_outside_links { Ok(()) } else { Err(Error::LeavesMount) }
+        if stays_inside(depth, path) || self.settings.allow_outside_links { Ok(()) } else { Err(Error::LeavesMount) }
     }
 }

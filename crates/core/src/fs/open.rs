@@ -16,6 +16,7 @@ use bytes::Bytes;
 use super::Fs;
 use crate::namespace::{File, Ino};
 use crate::read::Handle;
+use crate::status::KernelPaths;
 use crate::{Error, Result, SMALL_FILE};
 
 /// The kernel's registration of a cache file. It holds the file open, and ends when dropped.
@@ -56,9 +57,43 @@ pub struct OpenFiles {
     open: HashMap<Ino, OpenFile>,
     passing_through: usize,
     no_open: bool,
+    /// How many opens for reading were cached, direct and passed through.
+    counts: [u64; 3],
+    /// Why the kernel refused a file for passthrough.
+    refusal: Option<String>,
+}
+
+impl OpenFiles {
+    fn count(&mut self, mode: Opened) -> Opened {
+        self.counts[match mode {
+            Opened::Cached | Opened::NeverAgain => 0,
+            Opened::Direct => 1,
+            Opened::Passthrough(_) => 2,
+        }] += 1;
+        mode
+    }
 }
 
 impl Fs {
+    pub(super) fn kernel_paths(&self) -> KernelPaths {
+        let files = self.files.lock();
+        let [page_cache_opens, direct_opens, passthrough_opens] = files.counts;
+        let (path, reason) = match &files.refusal {
+            _ if files.no_open => ("no-open", "every file is small, and they all fit in RAM".into()),
+            Some(refusal) => ("page cache", format!("passthrough needs CAP_SYS_ADMIN ({refusal})")),
+            None if !files.kernel.passthrough => ("page cache", "passthrough needs Linux 6.9".into()),
+            None if self.census.exceeds_ram(&self.settings) => {
+                ("passthrough", "the data is larger than half of RAM".into())
+            }
+            None if passthrough_opens + direct_opens > page_cache_opens => {
+                ("passthrough", "most files are large".into())
+            }
+            None if !self.settings.read_only => ("page cache", "the faster no-open path needs --read-only".into()),
+            None => ("page cache", "no-open waits until a listing shows only small files that fit in RAM".into()),
+        };
+        KernelPaths { path: path.into(), reason, page_cache_opens, direct_opens, passthrough_opens }
+    }
+
     pub fn set_kernel(&self, kernel: Kernel) {
         self.files.lock().kernel = kernel;
     }
@@ -83,7 +118,8 @@ impl Fs {
         }
         if let Some(open) = files.open.get_mut(&ino) {
             open.opens += 1;
-            return Ok(open.mode.clone());
+            let mode = open.mode.clone();
+            return Ok(files.count(mode));
         }
         let backing = blob
             .as_ref()
@@ -91,7 +127,7 @@ impl Fs {
             .map(|blob| register(blob.as_fd()));
         if let Some(Err(error)) = backing.as_ref().filter(|backing| backing.as_ref().is_err_and(is_lasting)) {
             tracing::info!("kernel path: the page cache, since passthrough is not allowed ({error})");
-            files.kernel.passthrough = false;
+            (files.kernel.passthrough, files.refusal) = (false, Some(error.to_string()));
         }
         let mode = match backing {
             Some(Ok(backing)) => Opened::Passthrough(backing),
@@ -101,7 +137,7 @@ impl Fs {
         files.passing_through += usize::from(matches!(mode, Opened::Passthrough(_)));
         files.open.insert(ino, OpenFile { opens: 1, mode: mode.clone(), handle: None, reported: false });
         self.draft(&file).into_iter().for_each(|draft| draft.set_readers_open(true));
-        Ok(mode)
+        Ok(files.count(mode))
     }
 
     /// Counts an open for writing. It fails while the kernel is reading the inode by passthrough.

@@ -27,7 +27,7 @@ impl Namespace {
             return Duration::ZERO;
         }
         absences.push_back((Time::now(), folder.ino, name.into()));
-        LONGEST_ABSENCE.min(self.ttl.0)
+        LONGEST_ABSENCE.min(self.ttl.0).min(self.absence_ttl)
     }
 
     /// Where this mount writes, other machines of the job are likely to write too. From now on the folder is always

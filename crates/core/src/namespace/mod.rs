@@ -23,9 +23,10 @@ pub use inodes::{Cosmetics, Inodes};
 pub use listing::{Listing, Tally};
 
 use self::index::Index;
-use self::listing::{Waiter, is_name};
+use self::listing::Waiter;
+pub(crate) use self::listing::is_name;
 use crate::transfer::Transfers;
-use crate::{Error, Result, Time, Ttl};
+use crate::{Error, Result, Settings, Time, Ttl};
 
 /// With a TTL of 0, checking each folder of a path would add nothing to checking the file at its end.
 const SHORTEST_FOLDER_TTL: Ttl = Ttl(Duration::from_secs(1));
@@ -37,6 +38,7 @@ pub struct Namespace {
     index: Index,
     transfers: Arc<Transfers>,
     ttl: Ttl,
+    absence_ttl: Duration,
 }
 
 /// The entries of an open folder. An offset always gives the same entry.
@@ -56,10 +58,11 @@ impl Entries {
 }
 
 impl Namespace {
-    pub fn new(transfers: Arc<Transfers>, prefix: &str, ttl: Ttl, index_size: u64, listener: Listener) -> Arc<Self> {
+    pub fn new(transfers: Arc<Transfers>, prefix: &str, settings: &Settings, listener: Listener) -> Arc<Self> {
         let root = Folder::new(prefix, None, Time::now());
         let (inodes, absences) = (Inodes::new(Entry::Folder(root.clone())), Mutex::default());
-        Arc::new(Self { root, inodes, absences, index: Index::new(index_size, listener), transfers, ttl })
+        let (index, ttl, absence_ttl) = (Index::new(settings.index_size, listener), settings.ttl, settings.absence_ttl);
+        Arc::new(Self { root, inodes, absences, index, transfers, ttl, absence_ttl })
     }
 
     pub fn hidden_keys(&self) -> usize {
@@ -87,6 +90,7 @@ impl Namespace {
         let entry = match self.index.get(parent, name) {
             Some(entry) if entry.has_changes() || !self.valid_for(&entry).is_zero() => entry,
             known => {
+                self.transfers.traffic.renewal_heads.add(matches!(known, Some(Entry::File(_))).into());
                 let entry = Box::pin(self.check(parent, name, known)).await?;
                 self.note_check(parent, matches!(entry, Entry::Folder(_)));
                 entry

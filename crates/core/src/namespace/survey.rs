@@ -108,7 +108,9 @@ impl Namespace {
             let mut activity = folder.activity.lock();
             activity.running[usize::from(deep)].take_if(|running| Arc::ptr_eq(running, &listing));
             if let Ok(tally) = &outcome {
-                activity.pages = tally.keys.div_ceil(1000);
+                let pages = tally.keys.div_ceil(self.transfers.store.page_size() as u64);
+                let is_renewal = std::mem::replace(&mut activity.pages, pages) > 0;
+                self.transfers.traffic.renewal_lists.add(if is_renewal { pages } else { 0 });
                 activity.deep_listed = activity.deep_listed.max(deep.then_some(began));
                 activity.renews |= deep;
             }

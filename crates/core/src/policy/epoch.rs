@@ -34,12 +34,22 @@ pub struct Epochs {
     files_now: u64,
     files_ever: u64,
     pattern: Pattern,
+    begun: u64,
 }
 
 impl Epochs {
     pub fn new(files: usize) -> Self {
         let (last_read, repeats) = (vec![0; files], VecDeque::new());
-        Self { last_read, reads: 0, began_at: 1, repeats, files_now: 0, files_ever: 0, pattern: Pattern::FirstEpoch }
+        Self {
+            last_read,
+            reads: 0,
+            began_at: 1,
+            repeats,
+            files_now: 0,
+            files_ever: 0,
+            pattern: Pattern::FirstEpoch,
+            begun: 1,
+        }
     }
 
     pub fn add_file(&mut self) {
@@ -52,6 +62,11 @@ impl Epochs {
 
     pub fn reads(&self) -> u64 {
         self.reads
+    }
+
+    /// The number of this epoch, from 1, and how many files it has read.
+    pub fn progress(&self) -> (u64, u64) {
+        (self.begun, self.files_now)
     }
 
     pub fn was_ever_read(&self, file: usize) -> bool {
@@ -89,6 +104,7 @@ impl Epochs {
         self.began_at = self.reads + 1 - self.repeats.len() as u64;
         self.files_now = self.repeats.len() as u64;
         self.repeats.clear();
+        self.begun += 1;
         Read::BeganEpoch
     }
 }

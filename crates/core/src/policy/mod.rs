@@ -4,6 +4,7 @@ pub mod closing;
 pub mod concurrency;
 pub mod detect;
 pub mod epoch;
+pub mod links;
 pub mod order;
 pub mod plan;
 pub mod readahead;

@@ -22,6 +22,7 @@ pub struct Plan {
     epochs: Epochs,
     ledger: Ledger,
     read_bytes: u64,
+    fetched_bytes: u64,
     total_bytes: u64,
     capacity: u64,
     may_swap: bool,
@@ -40,14 +41,19 @@ pub struct Plan {
     next_lap: u64,
 }
 
+fn size_class(size: u64) -> u32 {
+    size.max(1).ilog2() / 2
+}
+
 impl Plan {
     /// `sizes` are in name order. `capacity` is the cache's size.
     pub fn new(sizes: Vec<u64>, capacity: u64, may_swap: bool, began: Time) -> Self {
         let mut by_size: Vec<u32> = (0..sizes.len() as u32).collect();
-        by_size.sort_by_key(|file| sizes[*file as usize].max(1).ilog2() / 2);
+        by_size.sort_by_key(|file| size_class(sizes[*file as usize]));
         Self {
             epochs: Epochs::new(sizes.len()),
             read_bytes: 0,
+            fetched_bytes: 0,
             total_bytes: sizes.iter().sum(),
             capacity,
             may_swap,
@@ -62,6 +68,25 @@ impl Plan {
             next_lap: sizes.len() as u64,
             ledger: Ledger::new(sizes),
         }
+    }
+
+    /// Machines that share a cache tier should not all fetch the same file at the same moment.
+    pub fn scatter(&mut self, seed: u64) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let class = |file: &u32| size_class(self.ledger.sizes[*file as usize]);
+        self.by_size.chunk_by_mut(|a, b| class(a) == class(b)).for_each(|files| random.shuffle(files));
+    }
+
+    pub fn epochs(&self) -> &Epochs {
+        &self.epochs
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.total_bytes
+    }
+
+    pub fn fetched_bytes(&self) -> u64 {
+        self.fetched_bytes
     }
 
     pub fn add_file(&mut self, size: u64) {
@@ -193,6 +218,7 @@ impl Schedule for Plan {
     fn settle(&mut self, fetched: bool) {
         if let Some(file) = self.peek().filter(|_| fetched) {
             self.ledger.set_unread(file, true);
+            self.fetched_bytes += self.ledger.sizes[file];
         }
         self.step();
     }

@@ -130,7 +130,9 @@ mod tests {
     fn reading_on_from_the_start_wants_the_whole_file() {
         let mut file = Readahead::new(SIZE);
         assert_eq!(file.read(&(0..MIB), u64::MAX).soon.end, 8 * MIB);
-        (1..32).for_each(|step| drop(file.read(&(step * MIB..(step + 1) * MIB), u64::MAX)));
+        for step in 1..32 {
+            file.read(&(step * MIB..(step + 1) * MIB), u64::MAX);
+        }
         assert!(file.fill_allowance() >= SIZE);
     }
 

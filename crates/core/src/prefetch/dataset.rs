@@ -7,12 +7,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::driver::{Driver, Step};
-use crate::Time;
 use crate::cache::Room;
 use crate::namespace::{File, Folder, Ino, Listing, Namespace};
+use crate::policy::epoch::Pattern;
 use crate::policy::plan::Plan;
 use crate::policy::{Schedule, detect};
 use crate::read::Reader;
+use crate::{Time, status};
 
 const FIRST_PAGES: u64 = 64;
 /// Fetching stops when no file has been read for this long, or for a few of the reader's usual pauses.
@@ -91,7 +92,10 @@ impl Dataset {
                 interest.folders.entry(folder.ino).or_default().files += run.len() as u64;
             }
         }
-        let plan = Plan::new(files.iter().map(File::size).collect(), reader.cache.capacity(), may_swap, began);
+        let mut plan = Plan::new(files.iter().map(File::size).collect(), reader.cache.capacity(), may_swap, began);
+        if reader.transfers.tier.is_some() {
+            plan.scatter(fastrand::u64(..));
+        }
         let (last_read, usual_pause) = (Time::now(), began.elapsed() / reads.len().max(1) as u32);
         let mut dataset = Self { root, deep, files, additions: 0, plan, interest, last_read, usual_pause };
         reads.into_iter().for_each(|file| dataset.count(file, false));
@@ -148,6 +152,21 @@ impl Dataset {
             interest.passed_over |= !wanted;
             wanted && !file.is_surcharged()
         })
+    }
+
+    /// `root` is the mount's prefix.
+    pub fn status(&self, root: &str) -> status::Dataset {
+        let (epochs, path) = (self.plan.epochs(), self.root.prefix[root.len()..].into());
+        let ((epoch, files_read), is_sampled) = (epochs.progress(), epochs.pattern() == Pattern::Sampling);
+        status::Dataset {
+            path,
+            files: self.files.len() as u64,
+            bytes: self.plan.total_bytes(),
+            epoch: (!is_sampled).then_some(epoch),
+            files_read: (!is_sampled).then_some(files_read),
+            prefetched_bytes: self.plan.fetched_bytes(),
+            unread_bytes: self.plan.unread_bytes(),
+        }
     }
 
     pub fn unread_bytes(&self) -> u64 {

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
+use tokio::sync::oneshot;
 
 pub use warm::Progress;
 pub(crate) use warm::warm;
@@ -20,7 +21,7 @@ pub(crate) use warm::warm;
 use self::planner::Planner;
 use crate::namespace::{File, Namespace};
 use crate::read::Reader;
-use crate::{Settings, Time};
+use crate::{Settings, Time, status};
 
 const TICK: Duration = Duration::from_millis(2);
 const MAINTENANCE: Duration = Duration::from_secs(1);
@@ -32,6 +33,7 @@ enum Event {
         from_ram: bool,
     },
     Order(Vec<File>),
+    Report(oneshot::Sender<status::Prefetch>),
     Stop,
 }
 
@@ -66,6 +68,12 @@ impl Prefetcher {
         self.send(Event::Read { file, from_ram });
     }
 
+    pub(crate) async fn status(&self) -> status::Prefetch {
+        let (asker, answer) = oneshot::channel();
+        self.send(Event::Report(asker));
+        answer.await.unwrap_or_default()
+    }
+
     /// These files will be read next, in this order.
     pub fn expect(&self, files: Vec<File>) {
         self.send(Event::Order(files));
@@ -87,6 +95,7 @@ fn run(mut planner: Planner, reader: &Reader, inbox: &Inbox) {
             match event {
                 Event::Read { file, from_ram } => planner.read(file, from_ram),
                 Event::Order(files) => planner.expect(files),
+                Event::Report(asker) => drop(asker.send(planner.status())),
                 Event::Stop => return,
             }
         }

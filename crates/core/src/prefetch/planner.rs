@@ -11,7 +11,7 @@ use crate::cache::Room;
 use crate::namespace::{File, Folder, Ino, Namespace};
 use crate::policy::detect::{Detector, Found};
 use crate::read::Reader;
-use crate::{Settings, Time};
+use crate::{Settings, Time, status};
 
 /// The reads that revealed a dataset are among the last few.
 const REMEMBERED_READS: usize = 256;
@@ -45,6 +45,17 @@ impl Planner {
     pub fn expect(&mut self, files: Vec<File>) {
         self.orders.truncate(MOST_ORDERS - 1);
         self.orders.push_front(Announced::new(files, &self.reader));
+    }
+
+    pub fn status(&self) -> status::Prefetch {
+        let mut datasets: Vec<_> =
+            self.datasets.values().map(|dataset| dataset.status(&self.namespace.root.prefix)).collect();
+        datasets.sort_by(|a, b| a.path.cmp(&b.path));
+        status::Prefetch { datasets, orders: self.orders.len() as u64, unread_bytes: self.unread_bytes() }
+    }
+
+    fn unread_bytes(&self) -> u64 {
+        self.orders.iter().map(Announced::unread_bytes).chain(self.datasets.values().map(Dataset::unread_bytes)).sum()
     }
 
     pub fn read(&mut self, file: File, from_ram: bool) {
@@ -117,12 +128,7 @@ impl Planner {
 
         let began = Time::now();
         loop {
-            let unread = self
-                .orders
-                .iter()
-                .map(Announced::unread_bytes)
-                .chain(self.datasets.values().map(Dataset::unread_bytes));
-            let mut allowance = self.limit.saturating_sub(unread.sum());
+            let mut allowance = self.limit.saturating_sub(self.unread_bytes());
             let mut furthest = Step::Idle;
             for order in &mut self.orders {
                 let before = order.unread_bytes();

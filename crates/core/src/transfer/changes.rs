@@ -21,12 +21,20 @@ impl Transfers {
         let mut attempts = Attempts::new();
         loop {
             let stalled = async {
-                let sent = || payload.map(Payload::sent);
-                while (sent(), sleep(SILENCE.min(self.patience)).await).0 != sent() {}
+                loop {
+                    let before = payload.map(Payload::sent);
+                    sleep(SILENCE.min(self.patience)).await;
+                    if payload.map(Payload::sent) == before {
+                        break;
+                    }
+                }
             };
             let error = tokio::select! {
-                outcome = send() => match outcome {
-                    Ok(reply) => return Ok(reply),
+                outcome = self.traffic.writes.counting(send()) => match outcome {
+                    Ok(reply) => {
+                        self.traffic.bytes_out.add(payload.map_or(0, Payload::length));
+                        return Ok(reply);
+                    }
                     Err(error) => error,
                 },
                 () = stalled => Error::Transient("the store did not answer in time".into()),
@@ -48,7 +56,10 @@ impl Transfers {
     where
         F: Future<Output = Result<Stored>>,
     {
-        let outcome = async { self.check(&target.key, target.replaces.as_ref()).await.and(Ok(write))?.await };
+        let outcome = async {
+            self.check(&target.key, target.replaces.as_ref()).await?;
+            write.await
+        };
         match outcome.await {
             Err(Error::Conflict) => match self.head(&target.key).await? {
                 Some(head) if head.write_id.as_ref() == Some(&target.write_id) || is_ours(&head) => {

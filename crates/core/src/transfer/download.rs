@@ -4,14 +4,27 @@ use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
-use feedfs_store::{Body, Error, Meta, Result};
+use feedfs_store::{Body, Checksum, Error, Meta, Result};
 use futures::StreamExt;
 use tokio::time::{Instant, timeout};
 
 use super::pace::Kind;
+use super::tier::{Tier, entry_range};
 use super::{Attempts, Permit, Transfers};
 
 pub struct Download<'a> {
+    origin: Origin<'a>,
+    /// What has yet to be handed on, or put in `surplus`.
+    wanted: Range<u64>,
+    /// Arrived, and not yet handed on.
+    surplus: Bytes,
+    /// The tier has lacked one entry, and so probably lacks the rest.
+    missed: bool,
+    _permit: Permit,
+}
+
+/// A range from the bucket itself.
+struct Origin<'a> {
     transfers: &'a Transfers,
     key: &'a str,
     meta: &'a Meta,
@@ -19,42 +32,88 @@ pub struct Download<'a> {
     missing: Range<u64>,
     length: u64,
     body: Option<Body>,
-    /// Arrived, and not yet handed on.
+    checksum: Option<Checksum>,
     surplus: Bytes,
     began: Instant,
     longest_gap: Duration,
-    _permit: Permit,
 }
 
 impl Transfers {
     pub fn download<'a>(&'a self, permit: Permit, key: &'a str, meta: &'a Meta, range: Range<u64>) -> Download<'a> {
-        Download {
-            transfers: self,
-            key,
-            meta,
-            length: range.end - range.start,
-            missing: range,
-            body: None,
-            surplus: Bytes::new(),
-            began: Instant::now(),
-            longest_gap: Duration::ZERO,
-            _permit: permit,
-        }
+        let origin = Origin::new(self, key, meta, range.clone());
+        Download { origin, wanted: range, surplus: Bytes::new(), missed: false, _permit: permit }
+    }
+}
+
+/// Moves bytes from `surplus` until `bytes` holds `length`.
+fn top_up(bytes: &mut Vec<u8>, length: u64, surplus: &mut Bytes) {
+    bytes.extend_from_slice(&surplus.split_to(surplus.len().min(length as usize - bytes.len())));
+    if surplus.is_empty() {
+        // Letting go of the chunk lets the connection use its buffer again.
+        *surplus = Bytes::new();
     }
 }
 
 impl Download<'_> {
     /// The next `length` bytes of the range.
     pub async fn take(&mut self, length: u64) -> Result<Bytes> {
-        let length = length as usize;
-        let mut bytes = Vec::with_capacity(length);
-        while bytes.len() < length {
+        let Some(tier) = &self.origin.transfers.tier else { return self.origin.take(length).await };
+        let mut bytes = Vec::with_capacity(length as usize);
+        while bytes.len() < length as usize {
             if self.surplus.is_empty() {
-                // Letting go of the last chunk lets the connection use its buffer again.
-                self.surplus = Bytes::new();
+                self.surplus = self.next_entry(tier).await?;
+            }
+            top_up(&mut bytes, length, &mut self.surplus);
+        }
+        Ok(bytes.into())
+    }
+
+    /// Of the whole object, if the store has sent one.
+    pub fn checksum(&self) -> Option<&Checksum> {
+        self.origin.checksum.as_ref()
+    }
+
+    /// The wanted part of the tier's next entry, from the tier or else from the bucket.
+    async fn next_entry(&mut self, tier: &std::sync::Arc<Tier>) -> Result<Bytes> {
+        let Origin { transfers, key, meta, began, .. } = self.origin;
+        let range = entry_range(meta.size, self.wanted.start);
+        let name = tier.name(transfers.store.location(), key, meta, range.start);
+        let found = if self.missed { None } else { tier.get(&name, range.end - range.start).await };
+        let entry = match found {
+            Some(entry) => {
+                if range.end >= self.wanted.end {
+                    transfers.gate.adapt(|concurrency| concurrency.finished(self.origin.length, began.elapsed()));
+                }
+                entry
+            }
+            None => {
+                if !std::mem::replace(&mut self.missed, true) {
+                    let end = entry_range(meta.size, self.wanted.end - 1).end;
+                    self.origin = Origin::new(transfers, key, meta, range.start..end);
+                }
+                self.origin.take(range.end - range.start).await.inspect(|entry| tier.offer(name, entry))?
+            }
+        };
+        let part = self.wanted.start..self.wanted.end.min(range.end);
+        self.wanted.start = part.end;
+        Ok(entry.slice((part.start - range.start) as usize..(part.end - range.start) as usize))
+    }
+}
+
+impl<'a> Origin<'a> {
+    fn new(transfers: &'a Transfers, key: &'a str, meta: &'a Meta, missing: Range<u64>) -> Self {
+        let (length, began, (body, checksum, surplus, longest_gap)) =
+            (missing.end - missing.start, Instant::now(), Default::default());
+        Self { transfers, key, meta, missing, length, body, checksum, surplus, began, longest_gap }
+    }
+
+    async fn take(&mut self, length: u64) -> Result<Bytes> {
+        let mut bytes = Vec::with_capacity(length as usize);
+        while bytes.len() < length as usize {
+            if self.surplus.is_empty() {
                 self.surplus = self.receive().await?;
             }
-            bytes.extend_from_slice(&self.surplus.split_to(self.surplus.len().min(length - bytes.len())));
+            top_up(&mut bytes, length, &mut self.surplus);
         }
         Ok(bytes.into())
     }
@@ -67,14 +126,16 @@ impl Download<'_> {
                 Some(body) => body,
                 None => {
                     let range = &self.missing;
-                    let send = || transfers.store.get(key, meta, range.clone());
-                    self.body.insert(transfers.persist(&mut attempts, Kind::Object, send).await?)
+                    let send = || transfers.traffic.gets.counting(transfers.store.get(key, meta, range.clone()));
+                    let mut body = transfers.persist(&mut attempts, Kind::Object, send).await?;
+                    self.checksum = self.checksum.take().or(body.checksum.take());
+                    self.body.insert(body)
                 }
             };
             // A link that has become slower than usual must still get through.
             let limit = transfers.pace.lock().stalled_after() * 2u32.pow(attempts.failures.min(5));
             let waiting = Instant::now();
-            let error = match timeout(limit.min(transfers.patience), body.next()).await {
+            let error = match timeout(limit.min(transfers.patience), body.chunks.next()).await {
                 Ok(Some(Ok(chunk))) if chunk.len() as u64 <= self.missing.end - self.missing.start => {
                     self.arrived(chunk.len() as u64, waiting.elapsed());
                     return Ok(chunk);
@@ -91,6 +152,7 @@ impl Download<'_> {
 
     fn arrived(&mut self, bytes: u64, gap: Duration) {
         self.missing.start += bytes;
+        self.transfers.traffic.bytes_in.add(bytes);
         self.longest_gap = self.longest_gap.max(gap);
         if self.missing.is_empty() {
             self.transfers.pace.lock().paused(self.longest_gap);

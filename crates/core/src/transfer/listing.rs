@@ -13,7 +13,6 @@ use super::Transfers;
 use crate::policy::segments::Segments;
 use crate::{Error, Result, Time};
 
-const PAGE: usize = 1000;
 /// A listing that nobody has shown interest in for this long is given up.
 const IDLE: Duration = Duration::from_secs(20);
 
@@ -69,7 +68,7 @@ impl Transfers {
             while let Some((id, from)) =
                 (segments.has_request() && credit.spend()).then(|| segments.request()).flatten()
             {
-                let request = ListRequest { prefix: prefix.into(), deep, from, limit: PAGE };
+                let request = ListRequest { prefix: prefix.into(), deep, from, limit: self.store.page_size() };
                 in_flight.push(async move { (id, Time::now(), self.list(&request).await, request.from) });
             }
             let (id, asked, page, from) = tokio::select! {
@@ -88,5 +87,34 @@ impl Transfers {
             }
         }
         Ok(())
+    }
+}
+
+/// Hands on each page as it arrives, until `take` returns false. Keys come in no order, and some may come twice.
+struct Unordered<F> {
+    take: F,
+    wants_more: bool,
+}
+
+impl<F: FnMut(Vec<Item>) -> bool> Sink for Unordered<F> {
+    type Absorbed = ();
+
+    fn absorb(&mut self, items: Vec<Item>, _: Time) {
+        self.wants_more &= (self.take)(items);
+    }
+
+    fn deliver(&mut self, (): (), _: bool) {}
+
+    fn has_had_enough(&self) -> bool {
+        !self.wants_more
+    }
+}
+
+impl Transfers {
+    /// Lists every key below `prefix` at full speed. See [`Unordered`].
+    pub async fn list_tree(&self, prefix: &str, take: impl FnMut(Vec<Item>) -> bool) -> Result<()> {
+        let credit = Credit::default();
+        credit.join();
+        self.list_all(prefix, true, &credit, &mut Unordered { take, wants_more: true }).await
     }
 }

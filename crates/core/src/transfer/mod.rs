@@ -5,6 +5,7 @@ mod download;
 mod gate;
 pub mod listing;
 mod pace;
+pub mod tier;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,6 +19,8 @@ pub use gate::{Permit, Priority};
 
 use self::gate::Gate;
 use self::pace::{Kind, Pace};
+use self::tier::Tier;
+use crate::meters::Traffic;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
@@ -26,19 +29,18 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 const PAGE_MEMORY: u64 = 512 << 10;
 
 pub struct Transfers {
-    store: Arc<dyn Store>,
+    pub store: Arc<dyn Store>,
+    pub traffic: Traffic,
+    pub tier: Option<Arc<Tier>>,
     gate: Arc<Gate>,
     pace: Mutex<Pace>,
     patience: Duration,
 }
 
 impl Transfers {
-    pub fn new(store: Arc<dyn Store>, patience: Duration) -> Arc<Self> {
-        Arc::new(Self { store, gate: Arc::default(), pace: Mutex::default(), patience })
-    }
-
-    pub fn location(&self) -> &str {
-        self.store.location()
+    pub fn new(store: Arc<dyn Store>, tier: Option<Arc<Tier>>, patience: Duration) -> Arc<Self> {
+        let (traffic, gate, pace) = Default::default();
+        Arc::new(Self { store, traffic, tier, gate, pace, patience })
     }
 
     /// Waits for a turn to make one request that holds up to `memory` bytes at a time.
@@ -52,14 +54,14 @@ impl Transfers {
 
     pub async fn head(&self, key: &str) -> Result<Option<Head>> {
         let _permit = self.admit(Priority::Demand, 0).await;
-        self.persist(&mut Attempts::new(), Kind::Object, || self.store.head(key)).await
+        self.persist(&mut Attempts::new(), Kind::Object, || self.traffic.heads.counting(self.store.head(key))).await
     }
 
     /// Listings limit their own concurrency, and readers wait for them, so they count as demand.
     pub async fn list(&self, request: &ListRequest) -> Result<Page> {
         let (kind, memory) = if request.limit > 2 { (Kind::Page, PAGE_MEMORY) } else { (Kind::Probe, 0) };
         let _permit = self.admit(Priority::Demand, memory).await;
-        self.persist(&mut Attempts::new(), kind, || self.store.list(request)).await
+        self.persist(&mut Attempts::new(), kind, || self.traffic.lists.counting(self.store.list(request))).await
     }
 
     /// Repeats a request that is safe to repeat until it is answered, or patience runs out.
@@ -107,6 +109,7 @@ impl Transfers {
             return Err(error);
         }
         tracing::debug!("trying again: {error}");
+        self.traffic.retries.add(1);
         let pause = LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.pow(attempts.failures.min(10)));
         attempts.failures += 1;
         sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;

@@ -10,8 +10,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use super::parts::{BLOCK, Content, Parts, layout};
 use super::unsent::{Listed, Note, RenameNote, Session};
 use super::{Writer, new_id};
-use crate::transfer::listing::{Credit, Sink};
-use crate::{Error, Result, Time};
+use crate::{Error, Result};
 
 /// Above this, copying in parts is worth its extra requests.
 const COPY_WHOLE: u64 = 4 * BLOCK;
@@ -25,23 +24,6 @@ pub struct FolderMove {
     pub copies: HashMap<String, (Version, Stored)>,
 }
 
-#[derive(Default)]
-struct Everything(BTreeMap<String, Option<Meta>>);
-
-impl Sink for Everything {
-    type Absorbed = ();
-
-    fn absorb(&mut self, items: Vec<Item>, _: Time) {
-        self.0.extend(items.into_iter().map(|item| (item.key, item.meta)));
-    }
-
-    fn deliver(&mut self, (): (), _: bool) {}
-
-    fn has_had_enough(&self) -> bool {
-        false
-    }
-}
-
 fn is_marker(key: &str, size: u64) -> bool {
     size == 0 && (key.is_empty() || key.ends_with('/'))
 }
@@ -53,7 +35,7 @@ fn markers_and_files(objects: &[Listed]) -> (Vec<Listed>, Vec<Listed>) {
 impl Writer {
     pub async fn copy(self: &Arc<Self>, original: Original, target: Target) -> Result<Stored> {
         let size = original.meta.size;
-        if size <= COPY_WHOLE {
+        if size <= COPY_WHOLE || !self.transfers.store.copies_parts() {
             return Ok(self.transfers.copy(&original, &target).await?);
         }
         let mut parts = Parts::new(self, target, Some(original));
@@ -72,14 +54,17 @@ impl Writer {
 
     /// On failure, the copies are taken back and the folder is as it was.
     pub async fn copy_folder(self: &Arc<Self>, from: &str, to: &str) -> Result<FolderMove> {
-        let (mut found, credit) = (Everything::default(), Credit::default());
-        credit.join();
-        self.transfers.list_all(from, true, &credit, &mut found).await?;
+        let mut found = BTreeMap::new();
+        let collect = |items: Vec<Item>| {
+            found.extend(items.into_iter().map(|item| (item.key, item.meta)));
+            true
+        };
+        self.transfers.list_tree(from, collect).await?;
         let object = |(key, meta): (String, Option<Meta>)| {
             let (version, size) = meta.map_or((String::new(), 0), |meta| (meta.version.0, meta.size));
             Some((key.strip_prefix(from)?.to_owned(), version, size))
         };
-        let objects = found.0.into_iter().filter_map(object).collect();
+        let objects = found.into_iter().filter_map(object).collect();
         let note = RenameNote { from: from.into(), to: to.into(), objects, all_copied: false };
         let mut moving = FolderMove { id: new_id(), note, copies: HashMap::new() };
         self.unsent.own.note(&moving.id, &Note::Rename(moving.note.clone()))?;

@@ -13,8 +13,9 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::parts::{BLOCK, LARGEST_FILE, Parts};
-use super::unsent::{DraftNote, Note, boot_id};
+use super::unsent::{DraftNote, Note};
 use super::{Writer, new_id};
+use crate::machine::boot_id;
 use crate::namespace::{File, Hold};
 use crate::policy::closing::Closing;
 use crate::read::Handle;

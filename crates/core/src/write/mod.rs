@@ -12,11 +12,13 @@ use std::io;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+pub use feedfs_store::new_id;
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
 
 pub use copy::FolderMove;
 pub use draft::{Author, Draft};
+pub use unsent::{Kept, kept_files};
 
 use self::unsent::Unsent;
 use crate::filter::Filter;
@@ -39,15 +41,10 @@ pub struct Writer {
     log_interval: Duration,
 }
 
-/// Unique among all mounts on all machines.
-pub fn new_id() -> String {
-    format!("{:032x}", fastrand::u128(..))
-}
-
 impl Writer {
     pub fn new(namespace: Arc<Namespace>, reader: Arc<Reader>, settings: &Settings) -> io::Result<Arc<Self>> {
         let writer = Arc::new(Self {
-            unsent: Unsent::open(&settings.staging_dir, reader.transfers.location())?,
+            unsent: Unsent::open(&settings.staging_dir, reader.transfers.store.location())?,
             transfers: reader.transfers.clone(),
             namespace,
             reader,
@@ -99,6 +96,12 @@ impl Writer {
     /// Free bytes on the staging disk.
     pub fn room(&self) -> u64 {
         self.unsent.room()
+    }
+
+    /// How many files have changes that the bucket lacks, and their size.
+    pub fn pending(&self) -> (u64, u64) {
+        let changed = self.drafts().into_iter().filter(|draft| draft.entry().has_changes());
+        changed.fold((0, 0), |(files, bytes), draft| (files + 1, bytes + draft.stat().0))
     }
 
     /// Publishes whatever is whole and not yet in the bucket. Returns the keys that could not be, with the reason.

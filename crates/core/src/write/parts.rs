@@ -147,7 +147,7 @@ impl Begun {
 impl Drop for Begun {
     fn drop(&mut self) {
         let (Some(upload), writer) = (self.upload.take(), self.writer.clone()) else { return };
-        if *self.committed.get_mut() {
+        if *self.committed.get_mut() && !writer.transfers.store.keeps_parts() {
             writer.unsent.own.drop_all(&Self::note_id(&upload));
         } else if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async move {

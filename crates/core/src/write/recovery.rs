@@ -6,8 +6,9 @@ use feedfs_store::{Payload, Target, Upload, Version};
 
 use super::Writer;
 use super::parts::{BLOCK, Content, Parts, layout};
-use super::unsent::{DraftNote, Note, Session, boot_id};
+use super::unsent::{DraftNote, Note, Session};
 use crate::Result;
+use crate::machine::boot_id;
 
 impl Writer {
     pub async fn recover(self: &Arc<Self>) -> std::io::Result<()> {

@@ -49,8 +49,38 @@ pub struct RenameNote {
 /// A key below the folder, its version and its size.
 pub type Listed = (String, String, u64);
 
-pub fn boot_id() -> Option<String> {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().map(|id| id.trim().into())
+fn root(folder: &Path) -> PathBuf {
+    folder.join(format!("feedfs-unsent-v{FORMAT}-user{}", rustix::process::geteuid().as_raw()))
+}
+
+/// A file that was kept for recovery, or the note on a rename that was not finished.
+pub struct Kept {
+    pub path: PathBuf,
+    pub bytes: u64,
+    /// What it was meant for, if its note can be read.
+    pub key: Option<String>,
+}
+
+pub fn kept_files(staging: &Path) -> io::Result<Vec<Kept>> {
+    let folder = root(staging).join("recovered");
+    let mut kept = Vec::new();
+    for entry in folder.try_exists()?.then(|| fs::read_dir(&folder)).transpose()?.into_iter().flatten() {
+        let entry = entry?.path();
+        let note = fs::read(entry.with_extension("json")).ok().and_then(|text| serde_json::from_slice(&text).ok());
+        let (path, key) = match (entry.is_dir(), note) {
+            (true, note) => {
+                let key = if let Some(Note::Draft(draft)) = note { Some(draft.key) } else { None };
+                (fs::read_dir(&entry)?.flatten().next().map(|file| file.path()), key)
+            }
+            (false, Some(Note::Rename(rename))) => (Some(entry), Some(rename.to)),
+            (false, _) => continue,
+        };
+        if let Some(path) = path {
+            kept.push(Kept { bytes: path.metadata()?.len(), path, key });
+        }
+    }
+    kept.sort_by(|a, b| a.key.cmp(&b.key));
+    Ok(kept)
 }
 
 pub struct Unsent {
@@ -68,7 +98,7 @@ pub struct Session {
 
 impl Unsent {
     pub fn open(folder: &Path, location: &str) -> io::Result<Self> {
-        let root = folder.join(format!("feedfs-unsent-v{FORMAT}-user{}", rustix::process::geteuid().as_raw()));
+        let root = root(folder);
         let bucket = blake3::hash(location.as_bytes()).to_hex()[..16].to_owned();
         let open = || {
             private_folder(&root)?;

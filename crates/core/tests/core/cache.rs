@@ -161,7 +161,8 @@ async fn files_are_private_and_versioned() {
 #[test]
 fn another_identity_finds_nothing() {
     let folder = tempfile::tempdir().unwrap();
-    let open = |scope| Cache::open(scope, &[folder.path().into()], CacheSize::Auto).unwrap();
+    let settings = feedfs_core::Settings { cache_dirs: vec![folder.path().into()], ..Default::default() };
+    let open = |scope| Cache::open(scope, &settings).unwrap();
     let meta = Meta { size: 2, modified: 0, version: Version("v".into()), surcharged: false, link: Link::No };
     let first = open("alice");
     first.reserve(first.id("key", &meta), 2, 2, Room::ANY).unwrap().write(0, b"hi").unwrap();

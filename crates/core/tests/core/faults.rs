@@ -3,7 +3,7 @@ use std::time::Duration;
 use feedfs_core::Error;
 use feedfs_sim::{Faults, Link};
 
-use crate::harness::World;
+use crate::harness::{World, eventually};
 
 fn faulty(faults: Faults) -> Link {
     Link { faults, ..Link::default() }
@@ -51,4 +51,46 @@ async fn a_slow_request_gets_a_second_try() {
     world.sim.set_link(Link { tail_share: 0.03, tail_ms: 3.6e6, ..Link::default() });
     tokio::time::timeout(Duration::from_secs(25), world.epoch(&mount, &world.keys(""))).await.unwrap();
     assert!(world.sim.take_counters().gets > 200);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn writes_outlast_lost_replies_and_late_errors_on_both_faces() {
+    for source in ["s3://sim", "gs://sim"] {
+        let world = World::new(&["large=40MB"]);
+        let (mount, large) = (world.mount_source(source, |_| {}).await, world.bytes("large"));
+        world.sim.set_link(faulty(Faults { lost_reply: 0.3, late_error: 0.3, throttle: 0.1, ..Faults::default() }));
+        for (name, bytes) in (0..12).map(|n| (format!("f{n}"), &large[..[5, 20_000_000][usize::from(n % 6 == 0)] + n]))
+        {
+            mount.save("new", bytes).await.unwrap();
+            mount.rename_path("new", &name).await.unwrap();
+            assert!(world.bytes(&name) == bytes, "{source} {name}");
+        }
+        eventually("no parts are left", || world.sim.bucket.keys().len() == 13).await;
+    }
+}
+
+#[tokio::test]
+async fn a_missing_key_that_looks_forbidden_is_missing() {
+    let world = World::new(&["mine/file=1KB"]);
+    let mount = world.mount_source("s3://sim/mine", |_| {}).await;
+    world.sim.set_link(faulty(Faults { forbid_missing: true, ..Faults::default() }));
+    assert!(matches!(mount.find("fil").await, Err(Error::NotFound)));
+    mount.save("new", b"x").await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_cache_folder_that_vanishes_costs_only_downloads() {
+    let world = World::new(&["{40}=1KB..6MB"]);
+    let (mount, keys) = (world.mount().await, world.keys(""));
+    let folder = world.cache.path().to_owned();
+    let vandal = tokio::task::spawn_blocking(move || {
+        for _ in 0..20 {
+            std::thread::sleep(Duration::from_millis(30));
+            let _ = std::fs::remove_dir_all(&folder);
+        }
+    });
+    while !vandal.is_finished() {
+        world.epoch(&mount, &keys).await;
+    }
+    world.epoch(&mount, &keys).await;
 }

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use feedfs_core::fs::{Caller, Fs, Processes};
 use feedfs_core::namespace::{Entry, File, Ino};
 use feedfs_core::policy::closing::Closer;
+use feedfs_core::transfer::tier::Tier;
 use feedfs_core::{Error, Result, Settings, Ttl};
 use feedfs_sim::{Access, Bucket, Counters, Link, Object, Sim};
-use feedfs_store::{S3Options, Source};
+use feedfs_store::{Options, Source};
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
 use tempfile::TempDir;
@@ -20,6 +21,8 @@ pub struct World {
     pub sim: Sim,
     pub cache: TempDir,
     pub staging: TempDir,
+    /// The address of a shared cache for new mounts.
+    pub shared_cache: Option<String>,
 }
 
 /// Threads are their own processes, and always close a file because they are done with it.
@@ -44,6 +47,7 @@ impl World {
             sim: Sim::start(bucket, Link::default(), Access::Anonymous).unwrap(),
             cache: TempDir::new().unwrap(),
             staging: TempDir::new().unwrap(),
+            shared_cache: None,
         }
     }
 
@@ -71,7 +75,7 @@ impl World {
 
     pub async fn mount_source(&self, source: &str, change: impl FnOnce(&mut Settings)) -> Mount {
         let source: Source = source.parse().unwrap();
-        let options = S3Options { endpoint_url: Some(self.sim.endpoint()), anonymous: true, ..S3Options::default() };
+        let options = Options { endpoint_url: Some(self.sim.endpoint()), anonymous: true, ..Options::default() };
         let store = feedfs_store::connect(&source, &options).await.unwrap();
         let cache_dirs = vec![self.cache.path().into()];
         let mut settings = Settings {
@@ -83,7 +87,12 @@ impl World {
         };
         change(&mut settings);
         self.sim.take_counters();
-        Mount(Fs::new(store, source.prefix(), settings, Arc::new(Orderly)).await.unwrap().0)
+        Mount(Fs::new(store, self.tier().await, &source.prefix, settings, Arc::new(Orderly)).await.unwrap().0)
+    }
+
+    async fn tier(&self) -> Option<Arc<Tier>> {
+        let options = Options { endpoint_url: Some(self.shared_cache.clone()?), anonymous: true, ..Options::default() };
+        Some(Tier::connect("s3://sim/tier".parse().unwrap(), options).await.unwrap())
     }
 
     /// The counts since the last call, once requests have stopped.

@@ -10,4 +10,5 @@ mod names;
 mod prefetch;
 mod ranges;
 mod segments;
+mod tier;
 mod writing;

@@ -1,18 +1,14 @@
 //! `feedfs demo`: a few shuffled epochs from local disk, from a plain mount and from a default one.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
-use std::sync::Arc;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use feedfs_sim::{Access, BUCKET, Bucket, Link, Sim};
-use rustix::process::{Pid, Signal, kill_process};
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::fuse::Mountpoint;
+use super::child::{OwnMount, interruption};
 
 const CLASSES: u32 = 10;
 const WORKERS: usize = 8;
@@ -27,8 +23,7 @@ pub struct Demo {
 
 impl Demo {
     pub fn run(self) -> anyhow::Result<()> {
-        let interrupted = Arc::new(AtomicBool::new(false));
-        let _signals = watch_signals(interrupted.clone())?;
+        let interrupted = interruption()?;
         let dataset = format!("train/class{{{CLASSES}}}/{{{}}}.jpg=110KB", self.files / CLASSES).parse()?;
         let sim = Sim::start(Bucket::new(vec![dataset]), Link::cloud(), Access::Anonymous)?;
         let job = Job { keys: sim.bucket.generated_keys().collect(), bucket: &sim.bucket, interrupted: &interrupted };
@@ -42,7 +37,7 @@ impl Demo {
         job.run("local disk (already copied)", &local)?;
         let mut first_epochs = Vec::new();
         for (label, prefetch) in [("feedfs", "auto"), ("feedfs --prefetch off", "off")] {
-            let mount = DemoMount::start(&sim, scratch.path(), prefetch)?;
+            let mount = mount(&sim, scratch.path(), prefetch)?;
             first_epochs.push(job.run(label, &mount.path)?);
         }
         let gain = first_epochs[1].div_duration_f64(first_epochs[0]);
@@ -50,16 +45,6 @@ impl Demo {
         println!("Try your own bucket:  feedfs mount s3://bucket/prefix DIR");
         Ok(())
     }
-}
-
-/// A signal ends the demo through an error, so that it still cleans up.
-fn watch_signals(interrupted: Arc<AtomicBool>) -> anyhow::Result<tokio::runtime::Runtime> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
-        let (mut signals, interrupted) = (runtime.block_on(async { signal(kind) })?, interrupted.clone());
-        runtime.spawn(async move { interrupted.store(signals.recv().await.is_some(), Relaxed) });
-    }
-    Ok(runtime)
 }
 
 struct Job<'a> {
@@ -109,48 +94,11 @@ impl Job<'_> {
     }
 }
 
-/// A daemon with an empty cache, which ends when this is dropped.
-struct DemoMount {
-    path: PathBuf,
-    daemon: Child,
-    _cache: tempfile::TempDir,
-}
-
-impl DemoMount {
-    fn start(sim: &Sim, scratch: &Path, prefetch: &str) -> anyhow::Result<Self> {
-        let (path, cache) = (scratch.join(prefetch), tempfile::tempdir_in(scratch)?);
-        std::fs::create_dir(&path)?;
-        let daemon = Command::new(std::env::current_exe()?)
-            .args(["mount", &format!("s3://{BUCKET}")])
-            .arg(&path)
-            .args(["--foreground", "--read-only", "--no-sign-request", "--prefetch", prefetch])
-            .args(["--endpoint-url", &sim.endpoint(), "--cache-dir"])
-            .arg(cache.path())
-            // The user's own AWS settings and proxy have nothing to do with this bucket.
-            .env_clear()
-            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
-            .envs([
-                ("FEEDFS_LOG", "error"),
-                ("AWS_CONFIG_FILE", "/dev/null"),
-                ("AWS_SHARED_CREDENTIALS_FILE", "/dev/null"),
-            ])
-            .spawn()?;
-        let mut mount = Self { path, daemon, _cache: cache };
-        while !Mountpoint::new(&mount.path)?.is_feedfs()? {
-            if mount.daemon.try_wait()?.is_some() {
-                bail!("the demo could not mount its bucket");
-            }
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        Ok(mount)
-    }
-}
-
-impl Drop for DemoMount {
-    fn drop(&mut self) {
-        if let Ok(None) = self.daemon.try_wait() {
-            let _ = kill_process(Pid::from_child(&self.daemon), Signal::TERM);
-            let _ = self.daemon.wait();
-        }
-    }
+fn mount(sim: &Sim, scratch: &Path, prefetch: &str) -> anyhow::Result<OwnMount> {
+    let mut command = OwnMount::command(&format!("s3://{BUCKET}"))?;
+    command.args(["--read-only", "--no-sign-request", "--prefetch", prefetch, "--endpoint-url", &sim.endpoint()]);
+    // The user's own AWS settings and proxy have nothing to do with this bucket.
+    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command.envs([("AWS_CONFIG_FILE", "/dev/null"), ("AWS_SHARED_CREDENTIALS_FILE", "/dev/null")]);
+    OwnMount::start(command, scratch)
 }

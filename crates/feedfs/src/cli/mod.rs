@@ -1,14 +1,23 @@
 //! The commands. Each parses, calls and prints.
 
+mod cache;
+mod child;
 mod demo;
 mod mount;
-mod options;
+mod progress;
+mod rules;
+mod stage;
+mod status;
 mod unmount;
 mod warm;
 
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
+
+use crate::settings::Translation;
 
 /// Mount an object-storage bucket as a local folder, fast enough to train from
 #[derive(Parser)]
@@ -20,25 +29,69 @@ enum Command {
     Mount(Box<mount::Mount>),
     /// Wait for uploads, then unmount a folder
     Unmount(unmount::Unmount),
+    /// Show what a mount is doing, and whether readers wait for it
+    Status(status::Status),
     /// Fill a mount's cache now, or tell it what will be read next
     Warm(warm::Warm),
+    /// Copy a bucket to plain local files. A rerun fetches only what is missing or changed
+    Stage(Box<stage::Stage>),
+    /// Show or clear a cache folder, and list the files that are kept for recovery
+    Cache(cache::Cache),
+    /// Run the Kubernetes node plugin. The Helm chart starts it
+    Csi(Box<crate::csi::Csi>),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    Man { dir: PathBuf },
+}
+
+/// The words that follow `mount`, which gcsfuse's and mount(8)'s way of calling leaves out.
+fn mount_words(words: &[OsString]) -> Option<&[OsString]> {
+    let first = words.get(1)?.to_string_lossy();
+    let has_source = words.iter().any(|word| word.to_string_lossy().contains("://"));
+    let is_bare = has_source && (first.starts_with('-') || first.contains("://"));
+    let wants_help = words.iter().any(|word| word == "--help" || word == "-h");
+    if wants_help {
+        None
+    } else if first == "mount" {
+        Some(&words[2..])
+    } else {
+        is_bare.then(|| &words[1..])
+    }
 }
 
 pub fn run() -> anyhow::Result<ExitCode> {
-    let matches = Command::command().get_matches();
+    let typed: Vec<_> = std::env::args_os().collect();
+    let (mut words, mut notes) = (typed.clone(), Vec::new());
+    if let Some(own) = mount_words(&typed) {
+        (words, notes) = Translation::of_command_line(own)?.finish()?;
+        words.splice(..0, ["feedfs".into(), "mount".into()]);
+        // To a helper of mount(8), this means that everything but the mounting should be done.
+        if typed[0].as_encoded_bytes().ends_with(b"mount.feedfs") && own.contains(&"-f".into()) {
+            return Ok(ExitCode::SUCCESS);
+        }
+    }
+    let matches = Command::command().get_matches_from(words);
+    let own = matches.subcommand().map_or(&matches, |(_, own)| own);
     match Command::from_arg_matches(&matches)? {
         Command::Demo(demo) => demo.run()?,
-        Command::Mount(mount) => return mount.run(),
+        Command::Mount(mount) => return mount.run(&notes, mount_words(&typed).unwrap_or_default().to_vec()),
         Command::Unmount(unmount) => unmount.run()?,
-        Command::Warm(warm) => warm.run(matches.subcommand().map_or(&matches, |(_, own)| own))?,
+        Command::Status(status) => status.run()?,
+        Command::Warm(warm) => warm.run(own)?,
+        Command::Stage(stage) => stage.run(own)?,
+        Command::Cache(cache) => cache.run()?,
+        Command::Csi(csi) => csi.run()?,
+        Command::Completions { shell } => {
+            clap_complete::generate(shell, &mut Command::command(), "feedfs", &mut std::io::stdout())
+        }
+        Command::Man { dir } => {
+            std::fs::create_dir_all(&dir).and_then(|()| clap_mangen::generate_to(Command::command(), dir))?
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// Reads a text file that a person wrote, or standard input for `-`.
-fn read_text(path: &std::path::Path) -> anyhow::Result<String> {
-    use anyhow::Context;
-    let text = if path == "-" { std::io::read_to_string(std::io::stdin()) } else { std::fs::read_to_string(path) };
-    let text = text.with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.strip_prefix('\u{feff}').map(Into::into).unwrap_or(text))
+fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().si().to_string()
 }

@@ -15,6 +15,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Unmount {
     /// The folder that was mounted on
     pub dir: PathBuf,
+    /// Unmount even if it is in use. The daemon ends when the last open file is closed
+    #[arg(long)]
+    pub lazy: bool,
 }
 
 impl Unmount {
@@ -26,8 +29,13 @@ impl Unmount {
             failures = daemon.ask(&Request::Drain, |_| {})?.failures;
         }
         let daemon = Client::connect(&at.path);
-        at.unmount(if at.is_dead() { When::Now } else { When::Unused })?;
-        daemon.into_iter().for_each(|daemon| daemon.wait_for_exit(PATIENCE));
+        let unmounted = at.unmount(if at.is_dead() { When::Now } else { When::Unused });
+        if self.lazy && unmounted.is_err() {
+            at.unmount(When::Now)?;
+        } else {
+            unmounted?;
+            daemon.into_iter().for_each(|daemon| daemon.wait_for_exit(PATIENCE));
+        }
         failures.iter().for_each(|(key, reason)| eprintln!("{key:?}: {reason}"));
         ensure!(
             failures.is_empty(),

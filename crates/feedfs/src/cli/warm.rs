@@ -1,33 +1,25 @@
 //! `feedfs warm`.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
 use clap::ArgMatches;
 use feedfs_core::filter::{Filter, Rule};
-use feedfs_core::prefetch::Progress;
-use indicatif::{ProgressBar, ProgressStyle};
 
+use super::progress::{Meter, report_failures, summary};
+use super::rules::Rules;
 use crate::control::{Client, Request, mount_root};
-
-const PLAIN_LINE_EVERY: Duration = Duration::from_secs(5);
-const FAILURES_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Warm {
     /// Files or folders in a feedfs mount. With --order, the one folder that its paths are relative to
     #[arg(value_name = "PATH", required_unless_present = "order")]
     paths: Vec<PathBuf>,
-    /// Leave out what matches, as in the AWS CLI. Of all rules, the last one that matches wins
-    #[arg(long, value_name = "PATTERN")]
-    exclude: Vec<String>,
-    /// Take back what an earlier --exclude left out
-    #[arg(long, value_name = "PATTERN")]
-    include: Vec<String>,
+    #[command(flatten)]
+    rules: Rules,
     /// A list of the files that will be read next, one a line, or - for standard input. The command returns at once,
     /// and the mount stays just ahead of the reader
     #[arg(long, value_name = "FILE")]
@@ -39,10 +31,7 @@ type ByMount = BTreeMap<PathBuf, Vec<String>>;
 
 impl Warm {
     pub fn run(self, matches: &ArgMatches) -> anyhow::Result<()> {
-        let places = |flag| matches.indices_of(flag).into_iter().flatten();
-        let excludes = places("exclude").zip(self.exclude.iter().cloned().map(Rule::Exclude));
-        let includes = places("include").zip(self.include.iter().cloned().map(Rule::Include));
-        let rules: Vec<_> = excludes.chain(includes).collect::<BTreeMap<_, _>>().into_values().collect();
+        let rules = self.rules.in_order(matches);
         match &self.order {
             Some(list) => self.announce(list, &Filter::new(&rules)?),
             None => self.fill(&rules),
@@ -59,10 +48,10 @@ impl Warm {
             let (began, mut meter) = (Instant::now(), Meter::new()?);
             let done =
                 Client::connect(&root)?.ask(&Request::Warm { paths, rules: rules.to_vec() }, |now| meter.show(now));
-            meter.bar.finish_and_clear();
+            drop(meter);
             let done = done?;
             println!("{} are cached, after {:.1} s", summary(&done), began.elapsed().as_secs_f64());
-            report_failures(&done)?;
+            report_failures(&done, "fetched")?;
             let missing = ByteSize(done.bytes - done.bytes_done).display().si();
             ensure!(
                 done.without_room == 0,
@@ -79,7 +68,7 @@ impl Warm {
             _ => bail!("with --order, give at most one PATH: the folder that the listed paths are relative to"),
         };
         let (mut mounts, mut folders) = (ByMount::new(), HashMap::new());
-        for (number, line) in (1..).zip(super::read_text(list)?.lines()) {
+        for (number, line) in (1..).zip(crate::settings::read_text(list)?.lines()) {
             if line.trim().is_empty() || !filter.accepts(line) {
                 continue;
             }
@@ -101,7 +90,7 @@ impl Warm {
         for (root, paths) in mounts {
             let done = Client::connect(&root)?.ask(&Request::Order { paths }, |_| {})?;
             println!("{} will fetch {} files just ahead of their reader", root.display(), done.files_done);
-            report_failures(&done)?;
+            report_failures(&done, "fetched")?;
         }
         Ok(())
     }
@@ -112,41 +101,4 @@ fn locate(path: &Path) -> anyhow::Result<(PathBuf, String)> {
     let real = path.canonicalize().with_context(|| format!("cannot open {}", path.display()))?;
     let root = mount_root(&real).with_context(|| format!("{} is not in a feedfs mount of yours", real.display()))?;
     Ok((root.into(), real.strip_prefix(root)?.to_string_lossy().into()))
-}
-
-fn summary(progress: &Progress) -> String {
-    let size = |bytes| ByteSize(bytes).display().si();
-    let Progress { files, files_done, bytes, bytes_done, .. } = *progress;
-    format!("{files_done} of {files} files ({} of {})", size(bytes_done), size(bytes))
-}
-
-fn report_failures(done: &Progress) -> anyhow::Result<()> {
-    for (path, reason) in done.failures.iter().take(FAILURES_SHOWN) {
-        eprintln!("{path:?}: {reason}");
-    }
-    ensure!(done.failures.is_empty(), "{} of {} files cannot be fetched", done.failures.len(), done.files);
-    Ok(())
-}
-
-/// A bar on a terminal, and a line now and then elsewhere.
-struct Meter {
-    bar: ProgressBar,
-    last_line: Instant,
-}
-
-impl Meter {
-    fn new() -> anyhow::Result<Self> {
-        let style = ProgressStyle::with_template("{wide_bar} {msg}, {decimal_bytes_per_sec}, {eta} left")?;
-        Ok(Self { bar: ProgressBar::no_length().with_style(style), last_line: Instant::now() })
-    }
-
-    fn show(&mut self, progress: &Progress) {
-        self.bar.set_length(progress.bytes);
-        self.bar.set_position(progress.bytes_done);
-        self.bar.set_message(summary(progress));
-        if !std::io::stderr().is_terminal() && self.last_line.elapsed() >= PLAIN_LINE_EVERY {
-            eprintln!("{}", summary(progress));
-            self.last_line = Instant::now();
-        }
-    }
 }

@@ -1,5 +1,6 @@
 //! The kernel adapter: replies, open modes and errno. It decides nothing.
 
+mod adapter;
 mod attributes;
 mod mountpoint;
 mod operations;
@@ -13,19 +14,27 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, anyhow};
 use feedfs_core::fs::{Forgotten, Fs};
 use feedfs_core::namespace::{Entry, Event};
-use fuser::{Config, INodeNo, MountOption, Notifier, Session};
+use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
 
+pub use adapter::CONTROL_LINK;
+pub use attributes::Access;
 pub use mountpoint::{Mountpoint, When};
-pub use operations::CONTROL_LINK;
 pub use processes::Proc;
 
-use self::operations::Adapter;
+use self::adapter::Adapter;
 
 /// A folder that is mounted, and not yet served.
 pub struct Mounted(Session<Adapter>);
 
 /// `control` is what the control link will point to.
-pub fn mount(fs: Arc<Fs>, forgotten: Forgotten, source: &str, at: &Path, control: &str) -> anyhow::Result<Mounted> {
+pub fn mount(
+    fs: Arc<Fs>,
+    forgotten: Forgotten,
+    source: &str,
+    at: &Path,
+    control: &str,
+    access: &Access,
+) -> anyhow::Result<Mounted> {
     let notifier = Arc::new(OnceLock::new());
     let mut config = Config::default();
     config.mount_options = vec![
@@ -33,10 +42,14 @@ pub fn mount(fs: Arc<Fs>, forgotten: Forgotten, source: &str, at: &Path, control
         MountOption::CUSTOM("subtype=feedfs".into()),
         if fs.settings.read_only { MountOption::RO } else { MountOption::RW },
         MountOption::NoAtime,
+        if access.may_execute { MountOption::Exec } else { MountOption::NoExec },
     ];
+    config.acl = access.users;
+    // The daemon checks no permissions, so wherever other users get in, the kernel must.
+    config.mount_options.extend((access.users == SessionACL::All).then_some(MountOption::DefaultPermissions));
     // Threads wait for the cache disk, so there are more of them than cores.
     config.n_threads = Some(std::thread::available_parallelism().map_or(8, |cores| (2 * cores.get()).clamp(8, 32)));
-    let session = Session::new(Adapter::new(fs, control, notifier.clone()), at, &config).map_err(explain)?;
+    let session = Session::new(Adapter::new(fs, control, access, notifier.clone()), at, &config).map_err(explain)?;
     let kernel = notifier.get_or_init(|| session.notifier()).clone();
     std::thread::Builder::new().name("forget".into()).spawn(move || forget(&forgotten, &kernel))?;
     Ok(Mounted(session))
@@ -67,6 +80,7 @@ fn explain(error: io::Error) -> anyhow::Error {
     let remedy = match std::fs::OpenOptions::new().read(true).write(true).open("/dev/fuse").map_err(|e| e.kind()) {
         Err(io::ErrorKind::PermissionDenied) => "this user may not open /dev/fuse; run `sudo chmod 666 /dev/fuse`",
         Err(_) => "this machine has no FUSE; run `sudo modprobe fuse`, or give the container --device /dev/fuse",
+        Ok(_) if error.to_string().contains("allow_other") => "add the line user_allow_other to /etc/fuse.conf",
         Ok(_) if error.kind() == io::ErrorKind::NotFound => "install fusermount3, which is in the package fuse3",
         Ok(_) => "mounting takes a folder that you can write to, and in a container --cap-add SYS_ADMIN",
     };

@@ -1,5 +1,7 @@
 //! The folder that a bucket is mounted on, as the kernel's mount table shows it.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -20,6 +22,24 @@ pub enum When {
     Now,
 }
 
+/// Each mount's folder and type.
+fn mount_table() -> anyhow::Result<Vec<(PathBuf, String)>> {
+    let table = std::fs::read("/proc/self/mounts").context("cannot read the mount table")?;
+    let parse = |line: &[u8]| {
+        let mut fields = line.split(|byte| *byte == b' ').skip(1);
+        // A backslash is always followed by three octal digits.
+        let mut pieces = fields.next()?.split(|byte| *byte == b'\\');
+        let mut path = pieces.next()?.to_vec();
+        for piece in pieces {
+            let (digits, rest) = piece.split_at_checked(3)?;
+            path.push(u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok()?);
+            path.extend(rest);
+        }
+        Some((OsString::from_vec(path).into(), String::from_utf8_lossy(fields.next()?).into()))
+    };
+    Ok(table.split(|byte| *byte == b'\n').filter_map(parse).collect())
+}
+
 impl Mountpoint {
     pub fn new(folder: &Path) -> anyhow::Result<Self> {
         // Without a trailing slash, resolving the path asks nothing of a daemon that may be dead.
@@ -29,14 +49,12 @@ impl Mountpoint {
 
     /// The type of the topmost file system that is mounted here.
     fn kind(&self) -> anyhow::Result<Option<String>> {
-        let table = std::fs::read("/proc/self/mounts").context("cannot read the mount table")?;
-        let escape =
-            |byte: &u8| if b" \t\n\\".contains(byte) { format!("\\{byte:03o}").into_bytes() } else { vec![*byte] };
-        let escaped: Vec<u8> = self.path.as_os_str().as_encoded_bytes().iter().flat_map(escape).collect();
-        Ok(table.split(|byte| *byte == b'\n').rev().find_map(|line| {
-            let mut fields = line.split(|byte| *byte == b' ').skip(1);
-            (fields.next()? == escaped).then(|| String::from_utf8_lossy(fields.next().unwrap_or_default()).into_owned())
-        }))
+        Ok(mount_table()?.into_iter().rfind(|(path, _)| *path == self.path).map(|(_, kind)| kind))
+    }
+
+    /// Every feedfs mount that this process can see.
+    pub fn all() -> anyhow::Result<Vec<Self>> {
+        Ok(mount_table()?.into_iter().filter(|(_, kind)| kind == KIND).map(|(path, _)| Self { path }).collect())
     }
 
     pub fn is_feedfs(&self) -> anyhow::Result<bool> {

@@ -3,27 +3,23 @@
 use std::ffi::OsStr;
 use std::io::{self, IoSlice};
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use feedfs_core::fs::{Backing, Caller, Fs, Kernel, LONGEST_NEW_NAME, Opened};
+use feedfs_core::Error;
+use feedfs_core::fs::{Backing, Caller, Kernel, LONGEST_NEW_NAME, Opened};
 use feedfs_core::namespace::{Entry, Ino};
-use feedfs_core::{Error, Result};
 use fuser::{
-    BackingId, BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
-    InitFlags, IoctlFlags, KernelConfig, LockOwner, Notifier, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
-    ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, Request,
-    TimeOrNow, WriteFlags,
+    BackingId, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags,
+    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus,
+    ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
 };
 use rustix::fs::OFlags;
-use tokio::runtime::Handle;
 
-use super::attributes::{ATTRIBUTES_TTL, FILE_MODE, FOLDER_MODE, Template};
-use super::request::{answer, errno};
+use super::adapter::{Adapter, CONTROL_INO, CONTROL_LINK, Doing};
+use super::attributes::ATTRIBUTES_TTL;
+use super::request::errno;
 
-/// An unlisted link in the mount's root that names the control socket. No key can have this name, as it is not UTF-8.
-pub const CONTROL_LINK: &[u8] = b"\xfffeedfs";
-const CONTROL_INO: INodeNo = INodeNo(2);
 /// A file's handle says only whether it was opened for writing.
 const READER: FileHandle = FileHandle(0);
 const WRITER: FileHandle = FileHandle(1);
@@ -31,14 +27,6 @@ const WRITER: FileHandle = FileHandle(1);
 const DOTS: u64 = 2;
 /// The least that an entry takes in a READDIRPLUS reply.
 const ENTRY_BYTES: usize = 160;
-
-pub struct Adapter {
-    fs: Arc<Fs>,
-    runtime: Handle,
-    notifier: Arc<OnceLock<Notifier>>,
-    control: String,
-    template: Template,
-}
 
 /// A key is UTF-8, so no other name can be made.
 macro_rules! utf8 {
@@ -48,48 +36,6 @@ macro_rules! utf8 {
             None => return $reply.error(Errno::EILSEQ),
         }
     };
-}
-
-impl Adapter {
-    pub fn new(fs: Arc<Fs>, control: &str, notifier: Arc<OnceLock<Notifier>>) -> Self {
-        Self { fs, runtime: Handle::current(), notifier, control: control.into(), template: Template::new() }
-    }
-
-    fn control_attributes(&self) -> FileAttr {
-        FileAttr { ino: CONTROL_INO, kind: FileType::Symlink, size: self.control.len() as u64, ..self.template.0 }
-    }
-
-    fn answer_empty(
-        &self,
-        request: &Request,
-        doing: Option<String>,
-        reply: ReplyEmpty,
-        work: impl Future<Output = Result<()>> + Send + 'static,
-    ) {
-        answer(&self.runtime, request, doing, work, |outcome| match outcome {
-            Ok(()) => reply.ok(),
-            Err(errno) => reply.error(errno),
-        });
-    }
-
-    /// `work` gives the entry, or how long to remember that there is none.
-    fn answer_entry(
-        &self,
-        request: &Request,
-        doing: String,
-        reply: ReplyEntry,
-        work: impl Future<Output = Result<Result<Entry, Duration>>> + Send + 'static,
-    ) {
-        let (fs, template) = (self.fs.clone(), self.template);
-        answer(&self.runtime, request, Some(doing), work, move |outcome| {
-            let (attributes, ttl) = match outcome {
-                Ok(Ok(entry)) => (template.of(&fs, &entry), fs.namespace.valid_for(&entry)),
-                Ok(Err(absent_for)) => (FileAttr { ino: INodeNo(0), ..template.0 }, absent_for),
-                Err(errno) => return reply.error(errno),
-            };
-            reply.entry_with_ttls(&ATTRIBUTES_TTL, &ttl, &attributes, Generation(0));
-        });
-    }
 }
 
 fn flags_of(flags: OpenFlags) -> OFlags {
@@ -106,11 +52,6 @@ fn open_flags(opened: &Opened) -> FopenFlags {
         Opened::Direct => FopenFlags::FOPEN_DIRECT_IO,
         Opened::Passthrough(_) | Opened::NeverAgain => FopenFlags::empty(),
     }
-}
-
-fn set_mode(fs: &Fs, entry: &Entry, mode: u32, usual: u16) {
-    let mode = Some(mode as u16 & 0o7777).filter(|mode| *mode != usual);
-    mode.inspect(|_| fs.namespace.inodes.change_cosmetics(entry.ino(), |set| set.mode = mode));
 }
 
 impl Filesystem for Adapter {
@@ -141,7 +82,7 @@ impl Filesystem for Adapter {
         }
         let Some(name) = name.to_str().map(String::from) else { return reply.error(Errno::ENOENT) };
         let fs = self.fs.clone();
-        self.answer_entry(request, format!("look up {name:?}"), reply, async move {
+        self.answer_entry(request, Doing::Naming(format!("look up {name:?}")), reply, async move {
             match fs.lookup(Ino(parent.0), &name).await {
                 Err(Error::NotFound) if name.len() > LONGEST_NEW_NAME => Err(Error::NameTooLong),
                 Err(Error::NotFound) => Ok(Err(fs.namespace.note_absence(&*fs.folder(Ino(parent.0))?, &name))),
@@ -198,7 +139,7 @@ impl Filesystem for Adapter {
             }
             Ok(template.of(&fs, &fs.entry(ino)?))
         };
-        answer(&self.runtime, request, None, work, |outcome| match outcome {
+        self.answer(request, Doing::Changing(None), work, |outcome| match outcome {
             Ok(attributes) => reply.attr(&ATTRIBUTES_TTL, &attributes),
             Err(errno) => reply.error(errno),
         });
@@ -213,7 +154,7 @@ impl Filesystem for Adapter {
 
     fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
         let (fs, name, target) = (self.fs.clone(), utf8!(name, reply), utf8!(target, reply));
-        self.answer_entry(request, format!("make the link {name:?}"), reply, async move {
+        self.answer_entry(request, Doing::Changing(Some(format!("make the link {name:?}"))), reply, async move {
             fs.make_link(Ino(parent.0), name, target).await.map(Ok)
         });
     }
@@ -222,23 +163,32 @@ impl Filesystem for Adapter {
         reply.error(Errno::EPERM);
     }
 
-    fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
-        let (fs, name) = (self.fs.clone(), utf8!(name, reply));
-        self.answer_entry(request, format!("make the folder {name:?}"), reply, async move {
-            fs.make_folder(Ino(parent.0), name).await.inspect(|entry| set_mode(&fs, entry, mode, FOLDER_MODE)).map(Ok)
+    fn mkdir(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        maker: Owner,
+        reply: ReplyEntry,
+    ) {
+        let (fs, template, name) = (self.fs.clone(), self.template, utf8!(name, reply));
+        self.answer_entry(request, Doing::Changing(Some(format!("make the folder {name:?}"))), reply, async move {
+            fs.make_folder(Ino(parent.0), name).await.inspect(|entry| template.created(&fs, entry, mode, maker)).map(Ok)
         });
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let (fs, name) = (self.fs.clone(), utf8!(name, reply));
-        self.answer_empty(request, Some(format!("delete {name:?}")), reply, async move {
+        self.answer_empty(request, Doing::Changing(Some(format!("delete {name:?}"))), reply, async move {
             fs.unlink(Ino(parent.0), name).await
         });
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let (fs, name) = (self.fs.clone(), utf8!(name, reply));
-        self.answer_empty(request, Some(format!("delete {name:?}")), reply, async move {
+        self.answer_empty(request, Doing::Changing(Some(format!("delete {name:?}"))), reply, async move {
             fs.remove_folder(Ino(parent.0), name).await
         });
     }
@@ -259,7 +209,9 @@ impl Filesystem for Adapter {
         }
         let (from, to) = ((Ino(parent.0), utf8!(name, reply)), (Ino(new_parent.0), utf8!(new_name, reply)));
         let (fs, doing) = (self.fs.clone(), format!("rename {:?} to {:?}", from.1, to.1));
-        self.answer_empty(request, Some(doing), reply, async move { fs.rename(from, to, flags.is_empty()).await });
+        self.answer_empty(request, Doing::Changing(Some(doing)), reply, async move {
+            fs.rename(from, to, flags.is_empty()).await
+        });
     }
 
     fn create(
@@ -271,7 +223,7 @@ impl Filesystem for Adapter {
         _: u32,
         flags: i32,
         _: bool,
-        _: Owner,
+        maker: Owner,
         reply: ReplyCreate,
     ) {
         let (fs, template, name, flags) =
@@ -279,10 +231,10 @@ impl Filesystem for Adapter {
         let (doing, caller) = (format!("create {name:?}"), caller(request, flags));
         let work = async move {
             let (entry, opened) = fs.create(Ino(parent.0), &name, caller, !flags.contains(OFlags::WRONLY)).await?;
-            set_mode(&fs, &entry, mode, FILE_MODE);
+            template.created(&fs, &entry, mode, maker);
             Ok((template.of(&fs, &entry), fs.namespace.valid_for(&entry), open_flags(&opened)))
         };
-        answer(&self.runtime, request, Some(doing), work, |outcome| match outcome {
+        self.answer(request, Doing::Changing(Some(doing)), work, |outcome| match outcome {
             Ok((attributes, ttl, flags)) => {
                 reply.created_with_ttls(&ATTRIBUTES_TTL, &ttl, &attributes, Generation(0), WRITER, flags)
             }
@@ -297,16 +249,12 @@ impl Filesystem for Adapter {
             let work = async move {
                 fs.open_to_write(ino, caller, !flags.contains(OFlags::WRONLY), flags.contains(OFlags::TRUNC)).await
             };
-            return answer(
-                &self.runtime,
-                request,
-                Some("open a file for writing".into()),
-                work,
-                |outcome| match outcome {
+            return self.answer(request, Doing::Changing(Some("open a file for writing".into())), work, |outcome| {
+                match outcome {
                     Ok(opened) => reply.opened(WRITER, open_flags(&opened)),
                     Err(errno) => reply.error(errno),
-                },
-            );
+                }
+            });
         }
         let _entered = self.runtime.enter();
         match self.fs.open(ino, |file| Ok(Arc::new(reply.open_backing(file)?) as Backing)) {
@@ -341,9 +289,10 @@ impl Filesystem for Adapter {
                 let forget = move || kernel.inval_entry(INodeNo(file.folder().ino.0), file.name().as_ref());
                 let _ = tokio::task::spawn_blocking(forget).await;
             }
-            outcome
+            fs.demand.reads.add(1);
+            outcome.inspect(|parts| fs.demand.bytes.add(parts.iter().map(|part| part.len() as u64).sum()))
         };
-        answer(&self.runtime, request, None, work, |outcome| match outcome {
+        self.answer(request, Doing::Reading, work, |outcome| match outcome {
             Ok(parts) => reply.data_vectored(&parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
             Err(errno) => reply.error(errno),
         });
@@ -371,7 +320,7 @@ impl Filesystem for Adapter {
         let (fs, bytes) = (self.fs.clone(), if done.is_none() { bytes.to_vec() } else { Vec::new() });
         let work =
             async move { if let Some(done) = done { done } else { fs.write(ino, offset, &bytes, caller).await } };
-        answer(&self.runtime, request, Some("write".into()), work, move |outcome| match outcome {
+        self.answer(request, Doing::Changing(Some("write".into())), work, move |outcome| match outcome {
             Ok(()) => reply.written(length),
             Err(errno) => reply.error(errno),
         });
@@ -383,12 +332,12 @@ impl Filesystem for Adapter {
             return if self.fs.settings.read_only { reply.error(Errno::ENOSYS) } else { reply.ok() };
         }
         let (fs, thread) = (self.fs.clone(), request.pid());
-        self.answer_empty(request, None, reply, async move { fs.flush(Ino(ino.0), thread).await });
+        self.answer_empty(request, Doing::Changing(None), reply, async move { fs.flush(Ino(ino.0), thread).await });
     }
 
     fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         let fs = self.fs.clone();
-        self.answer_empty(request, None, reply, async move { fs.sync(Ino(ino.0)).await });
+        self.answer_empty(request, Doing::Changing(None), reply, async move { fs.sync(Ino(ino.0)).await });
     }
 
     /// Changes to a folder are in the bucket by the time that they return.
@@ -448,7 +397,7 @@ impl Filesystem for Adapter {
                 fs.read_folder(Ino(ino.0), handle.0, offset == 0, offset.saturating_sub(DOTS) as usize, room).await?;
             Ok((fs, folder, batch))
         };
-        answer(&self.runtime, request, Some("list a folder".into()), work, move |outcome| {
+        self.answer(request, Doing::Naming("list a folder".into()), work, move |outcome| {
             let (fs, folder, batch) = match outcome {
                 Ok(listed) => listed,
                 Err(errno) => return reply.error(errno),

@@ -15,11 +15,13 @@ pub const SECRET: &str = "made-up-secret";
 pub struct Machine {
     pub home: TempDir,
     pub endpoint: String,
+    /// More variables for every command.
+    pub variables: Vec<(&'static str, String)>,
 }
 
 impl Machine {
     pub fn new(endpoint: String) -> Self {
-        let machine = Self { home: TempDir::new().unwrap(), endpoint };
+        let machine = Self { home: TempDir::new().unwrap(), endpoint, variables: Vec::new() };
         std::fs::create_dir(machine.path("")).unwrap();
         machine
     }
@@ -37,7 +39,7 @@ impl Machine {
             ("AWS_SECRET_ACCESS_KEY", SECRET),
             ("AWS_EC2_METADATA_DISABLED", "true"),
         ]);
-        command.env("AWS_ENDPOINT_URL", &self.endpoint).current_dir(self.home.path());
+        command.env("AWS_ENDPOINT_URL", &self.endpoint).envs(self.variables.clone()).current_dir(self.home.path());
         command
     }
 
@@ -165,7 +167,31 @@ pub fn is_root() -> bool {
     let root = rustix::process::geteuid().is_root();
     if !root {
         let test = std::thread::current().name().unwrap_or_default().to_owned();
-        writeln!(std::io::stderr(), "\n*** NOT RUN: {test} needs root ***").unwrap();
+        std::io::stderr().write_all(format!("\n*** NOT RUN: {test} needs root ***\n").as_bytes()).unwrap();
     }
     root
+}
+
+/// A program that `scripts/test` installs.
+pub fn tool(path: &str) -> String {
+    format!("{}/{path}", std::env::var("FEEDFS_TEST_TOOLS").expect("this test needs other programs; run scripts/test"))
+}
+
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// The paths of the files below a folder, sorted.
+pub fn files_below(folder: &Path) -> Vec<String> {
+    let below = |name: String| match folder.join(&name).symlink_metadata().unwrap().is_dir() {
+        true => files_below(&folder.join(&name)).iter().map(|path| format!("{name}/{path}")).collect(),
+        false => vec![name],
+    };
+    let mut paths: Vec<_> = names(folder).into_iter().flat_map(below).collect();
+    paths.sort();
+    paths
+}
+
+pub fn status(machine: &Machine) -> serde_json::Value {
+    serde_json::from_str(&succeeds(&mut machine.feedfs("status DIR --json"))).unwrap()
 }

@@ -1,14 +1,13 @@
 //! The libraries that training jobs write with, through a mount of MinIO. Another client fetches what they wrote.
 
-use crate::harness::succeeds;
-use crate::minio::Minio;
+use crate::harness::{succeeds, tool};
+use crate::servers::Server;
 
 #[test]
 fn real_libraries_write_what_another_client_reads_back() {
-    let python =
-        std::env::var("FEEDFS_TEST_PYTHON").expect("PyTorch and the other libraries are needed; run scripts/test");
+    let python = tool("python/bin/python");
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mount/libraries.py");
-    let minio = Minio::start();
+    let minio = Server::minio();
     let machine = &minio.machine;
     let _daemon = machine.daemon("s3://data DIR");
     succeeds(machine.command(&python).args([script, "write", "my data"]));

@@ -1,48 +1,15 @@
 //! Against a real server, which checks signatures and regions. s5cmd fills it.
 
 use std::fs;
-use std::net::TcpListener;
-use std::process::{Command, Stdio};
 
 use feedfs_sim::Bucket;
 
-use crate::harness::{Daemon, KEY, Machine, SECRET, eventually, fails, succeeds};
-
-const REGION: &str = "eu-north-1";
-
-pub struct Minio {
-    _server: Daemon,
-    pub machine: Machine,
-}
-
-impl Minio {
-    pub fn start() -> Self {
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let machine = Machine::new(format!("http://{address}"));
-        let server = machine
-            .command("minio")
-            .args(["server", "minio-data", "--quiet", "--address", &address.to_string()])
-            .envs([("MINIO_ROOT_USER", KEY), ("MINIO_ROOT_PASSWORD", SECRET), ("MINIO_SITE_REGION", REGION)])
-            .envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off"), ("MINIO_CALLHOME_ENABLE", "off")])
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn();
-        let minio = Self { _server: Daemon(server.expect("minio is not on PATH; run scripts/test")), machine };
-        eventually("MinIO is up", || minio.s5cmd(&["mb", "s3://data"]).output().unwrap().status.success());
-        minio
-    }
-
-    pub fn s5cmd(&self, arguments: &[&str]) -> Command {
-        let mut command = self.machine.command("s5cmd");
-        command.args(["--retry-count", "0", "--endpoint-url", &self.machine.endpoint]).args(arguments);
-        command.env("AWS_REGION", REGION);
-        command
-    }
-}
+use crate::harness::{fails, succeeds};
+use crate::servers::{REGION, Server};
 
 #[test]
 fn minio_reads_back_what_another_client_stored() {
-    let minio = Minio::start();
+    let minio = Server::minio();
     let (machine, local) = (&minio.machine, minio.machine.home.path().join("local"));
     let datasets = ["flat/{#2500}=0..2KB", "deep/{3}/{4}/{5}=1KB", "large=60MB"];
     Bucket::new(datasets.map(|text| text.parse().unwrap()).into()).copy_to(&local).unwrap();
@@ -66,4 +33,16 @@ fn minio_reads_back_what_another_client_stored() {
     fs::write(local.join("large"), "replaced").unwrap();
     succeeds(&mut minio.s5cmd(&["cp", "local/large", "s3://data/my set/large"]));
     assert_eq!(fs::read(machine.path("large")).unwrap(), b"replaced");
+}
+
+#[test]
+fn tls_takes_a_trusted_certificate() {
+    let minio = Server::minio_with_tls();
+    let machine = &minio.machine;
+    fails(&mut machine.feedfs("mount s3://data DIR"), "--ca-bundle");
+    fails(&mut machine.feedfs("mount s3://data DIR --ca-bundle certs/private.key"), "no PEM certificate");
+    let _daemon = machine.daemon("s3://data DIR --ca-bundle certs/public.crt");
+    fs::write(machine.path("f"), "over TLS").unwrap();
+    succeeds(machine.feedfs("stage s3://data copy").env("AWS_CA_BUNDLE", "certs/public.crt"));
+    assert_eq!(fs::read(machine.home.path().join("copy/f")).unwrap(), b"over TLS");
 }

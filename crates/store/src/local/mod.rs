@@ -17,18 +17,18 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 
 use crate::{
-    Body, Error, Head, Item, Link, ListFrom, ListRequest, Meta, Original, Page, Part, Payload, Result, Store, Stored,
-    Target, Upload, Version, blocking,
+    Body, Error, HIDDEN, Head, Item, Link, ListFrom, ListRequest, Meta, Options, Original, Page, Part, Payload, Result,
+    Store, Stored, Target, Upload, Version, blocking,
 };
 
 const CHUNK: u64 = 1 << 20;
-/// How the names of unfinished uploads begin.
-const HIDDEN: &str = ".feedfs-upload-";
 
 pub struct Local;
 
 impl Local {
-    pub fn open(prefix: &str) -> Result<Self> {
+    pub fn open(prefix: &str, options: &Options) -> Result<Self> {
+        let encrypts = options.sse.is_some() || options.encryption_key.is_some();
+        crate::web::refuse_foreign("a local folder", &[("server-side encryption", encrypts)])?;
         fs::read_dir(path(prefix)).map_err(|error| Error::Refused(format!("cannot list /{prefix}: {error}")))?;
         Ok(Self)
     }
@@ -66,9 +66,11 @@ impl Store for Local {
     async fn head(&self, key: &str) -> Result<Option<Head>> {
         let key = key.to_owned();
         blocking(move || match fs::symlink_metadata(path(&key)) {
-            Ok(found) => {
-                Ok((found.is_file() || found.is_symlink()).then(|| Head { meta: meta(&key, &found), write_id: None }))
-            }
+            Ok(found) => Ok((found.is_file() || found.is_symlink()).then(|| Head {
+                meta: meta(&key, &found),
+                write_id: None,
+                checksum: None,
+            })),
             Err(error) if is_absent(&error) => Ok(None),
             Err(error) => Err(failure(&key, &error)),
         })
@@ -88,14 +90,14 @@ impl Store for Local {
                 let (file, key, version) = &*source;
                 let mut bytes = vec![0; length as usize];
                 let read = file.read_exact_at(&mut bytes, start);
-                if meta(key, &file.metadata().map_err(|error| failure(key, &error))?).version != *version {
+                if !version.admits(&meta(key, &file.metadata().map_err(|error| failure(key, &error))?).version) {
                     return Err(Error::Gone);
                 }
                 read.map_err(|error| failure(key, &error))?;
                 Ok(Bytes::from(bytes))
             })
         });
-        Ok(chunks.boxed())
+        Ok(Body { chunks: chunks.boxed(), checksum: None })
     }
 
     fn enforces_conditions(&self) -> bool {
@@ -109,6 +111,10 @@ impl Store for Local {
         let upload = writing::begin(target, link, None).await?;
         let written = if link.is_none() { writing::write(&upload, payload).await } else { Ok(()) };
         finish(written, &upload, target).await
+    }
+
+    fn copies_parts(&self) -> bool {
+        true
     }
 
     async fn copy(&self, original: &Original, target: &Target) -> Result<Stored> {

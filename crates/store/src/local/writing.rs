@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::{HIDDEN, failure, is_absent, meta, path};
-use crate::{Error, Original, Payload, Result, Stored, Target, Upload, Version, blocking};
+use super::{failure, is_absent, meta, path};
+use crate::{Error, HIDDEN, Original, Payload, Result, Stored, Target, Upload, Version, blocking, new_id};
 
 fn draft(upload: &Upload) -> PathBuf {
     Path::new(&path(&upload.key)).with_file_name(format!("{HIDDEN}{}", upload.id))
@@ -46,7 +46,7 @@ pub async fn make_folder(key: &str) -> Result<Stored> {
 }
 
 pub async fn begin(target: &Target, link: Option<&str>, like: Option<&Original>) -> Result<Upload> {
-    let upload = Upload { key: target.key.clone(), id: format!("{:032x}", fastrand::u128(..)), copies: true };
+    let upload = Upload { key: target.key.clone(), id: new_id(), copies: true };
     let (draft, link) = (draft(&upload), link.map(String::from));
     let model = path(like.map_or(&target.key, |original| &original.key));
     change(&target.key, move || {

@@ -1,172 +1,147 @@
 //! Amazon S3 and the stores that speak its protocol.
 
 mod credentials;
-mod metadata;
 mod reply;
 mod writing;
 
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::{StreamExt, TryStreamExt};
+use http::request::Builder;
 use http::{HeaderMap, Method, StatusCode, header};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::{Client, Response, Url};
+use reqsign_aws_v4::{Credential, RequestSigner};
+use reqwest::Url;
 
-use self::credentials::Credentials;
-use crate::error::root_cause;
+use crate::web::reply::Document;
+use crate::web::{self, Caller, LONGEST_KEY, Outgoing, bare, escape, escape_path};
 use crate::{
-    Body, Error, Head, ListFrom, ListRequest, Meta, Original, Page, Part, Payload, Result, Store, Stored, Target,
-    Upload, Version,
+    Body, Error, Head, ListFrom, ListRequest, Meta, Options, Original, Page, Part, Payload, Result, Source, Store,
+    Stored, Target, Upload, Version,
 };
 
-const QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-const PATH: &AsciiSet = &QUERY.remove(b'/');
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
-const LONGEST_KEY: usize = 1024;
-
-/// What is left unset comes from the environment and `~/.aws`, as in the AWS CLI.
-#[derive(Clone, Debug, Default)]
-pub struct S3Options {
-    pub endpoint_url: Option<String>,
-    pub region: Option<String>,
-    pub profile: Option<String>,
-    pub anonymous: bool,
-    pub sse: Option<String>,
-    pub sse_kms_key_id: Option<String>,
-    pub storage_class: Option<String>,
-}
+const LINK: &str = "x-amz-meta-gcsfuse_symlink_target";
+const WRITE_ID: &str = "x-amz-meta-feedfs-write";
+const WITH_CHECKSUM: (&str, &str) = ("x-amz-checksum-mode", "ENABLED");
 
 pub struct S3 {
-    client: Client,
-    credentials: Credentials,
+    caller: Caller<Credential>,
     bucket: String,
-    endpoint: Option<Url>,
-    region: String,
+    is_aws: bool,
+    region: Region,
     location: String,
     identity: String,
+    requester_pays: bool,
     storage_headers: Vec<(&'static str, String)>,
     /// The store has answered a conditional write with "not implemented".
     refuses_conditions: AtomicBool,
 }
 
+/// What depends on where the bucket is.
+struct Region {
+    name: String,
+    base: String,
+    signer: RequestSigner,
+}
+
+/// The zone of an S3 Express directory bucket.
+fn zone(bucket: &str) -> Option<&str> {
+    Some(bucket.strip_suffix("--x-s3")?.rsplit_once("--")?.1)
+}
+
+impl Region {
+    fn new(name: String, bucket: &str, endpoint: Option<&Url>, virtual_host: Option<bool>) -> Self {
+        let domain = if name.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
+        // https://docs.aws.amazon.com/AmazonS3/latest/userguide/s3-express-Regions-and-Zones.html
+        let (host, signer) = match zone(bucket).filter(|_| endpoint.is_none()) {
+            Some(zone) => {
+                (format!("s3express-{zone}"), RequestSigner::new("s3express", &name).with_standard_session_token())
+            }
+            None => ("s3".into(), RequestSigner::new("s3", &name)),
+        };
+        let server =
+            endpoint.map_or(format!("https://{host}.{name}.{domain}"), |url| url.as_str().trim_end_matches('/').into());
+        // A dot in the name would not match the wildcard certificate.
+        // https://docs.aws.amazon.com/AmazonS3/latest/userguide/VirtualHosting.html
+        let is_label = !bucket.contains(|c: char| c == '.' || c == '_' || c.is_ascii_uppercase());
+        let base = match virtual_host.unwrap_or(endpoint.is_none() && is_label) {
+            true => server.replacen("://", &format!("://{bucket}."), 1),
+            false => format!("{server}/{bucket}"),
+        };
+        Self { name, base, signer }
+    }
+}
+
 impl S3 {
-    pub async fn connect(bucket: &str, prefix: &str, options: &S3Options) -> Result<Self> {
-        let (credentials, found) = Credentials::discover(options).await?;
-        let endpoint = found.endpoint_url.as_deref().map(parse_endpoint).transpose()?;
-        let client = Client::builder()
-            .user_agent(concat!("feedfs/", env!("CARGO_PKG_VERSION")))
-            .redirect(reqwest::redirect::Policy::none())
-            .connect_timeout(CONNECT_TIMEOUT)
-            // S3 closes idle connections after about 20 s, and a request that meets the close is lost.
-            .pool_idle_timeout(Duration::from_secs(15))
-            .build()
-            .map_err(|error| Error::Refused(format!("cannot set up HTTP: {}", root_cause(&error))))?;
-        let location = format!("s3\n{}\n{bucket}", endpoint.as_ref().map_or("aws", Url::as_str));
+    pub async fn connect(Source { bucket, prefix, .. }: &Source, options: &Options) -> Result<Self> {
+        let foreign =
+            [("--key-file", options.key_file.is_some()), ("--billing-project", options.billing_project.is_some())];
+        web::refuse_foreign("S3", &foreign)?;
+        let found = credentials::discover(options).await?;
+        let endpoint = found.endpoint_url.as_deref().map(web::parse_endpoint).transpose()?;
+        let region = |name| Region::new(name, bucket, endpoint.as_ref(), options.virtual_host);
         let mut s3 = Self {
-            client,
-            credentials,
-            bucket: bucket.into(),
-            endpoint,
-            region: found.region,
-            location,
+            caller: Caller::new(options, found.credentials)?,
+            bucket: bucket.clone(),
+            is_aws: endpoint.is_none(),
+            region: region(found.region),
+            location: format!("s3\n{}\n{bucket}", endpoint.as_ref().map_or("aws", Url::as_str)),
             identity: found.identity,
-            storage_headers: metadata::storage_headers(options),
+            requester_pays: options.requester_pays,
+            storage_headers: writing::storage_headers(options),
             refuses_conditions: false.into(),
         };
-        match s3.probe(prefix).await {
+        match web::probe(&s3, prefix).await {
             // A region from the environment is a guess about every bucket. Only the flag is a claim about this one.
             Err(Error::WrongRegion { actual, .. }) if options.region.is_none() => {
-                s3.region = actual;
-                s3.probe(prefix).await?;
+                s3.region = region(actual);
+                web::probe(&s3, prefix).await?;
             }
             outcome => outcome?,
         }
         Ok(s3)
     }
 
-    async fn probe(&self, prefix: &str) -> Result<()> {
-        let request = ListRequest { prefix: prefix.into(), deep: false, from: ListFrom::Start, limit: 1 };
-        let mut pauses = [100, 300, 600].into_iter();
-        loop {
-            let outcome = tokio::time::timeout(PROBE_TIMEOUT, self.list(&request)).await.map_err(|_| {
-                Error::Transient(format!("{} did not answer; check --endpoint-url and the network", self.base()))
-            })?;
-            match (outcome, pauses.next()) {
-                (Err(error), Some(pause)) if error.is_retryable() => {
-                    tokio::time::sleep(Duration::from_millis(pause)).await;
-                }
-                (outcome, _) => return outcome.map(drop),
-            }
-        }
+    fn request(&self, method: Method, key: &str, query: &str) -> Builder {
+        let request = Builder::new().method(method).uri(format!("{}/{}{query}", self.region.base, escape_path(key)));
+        if self.requester_pays { request.header("x-amz-request-payer", "requester") } else { request }
     }
 
-    fn base(&self) -> String {
-        let Self { bucket, region, .. } = self;
-        let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
-        match &self.endpoint {
-            Some(endpoint) => format!("{}/{bucket}", endpoint.as_str().trim_end_matches('/')),
-            // A dot in the name would not match the wildcard certificate.
-            // https://docs.aws.amazon.com/AmazonS3/latest/userguide/VirtualHosting.html
-            None if bucket.contains(|c: char| c == '.' || c == '_' || c.is_ascii_uppercase()) => {
-                format!("https://s3.{region}.{domain}/{bucket}")
-            }
-            None => format!("https://{bucket}.s3.{region}.{domain}"),
-        }
-    }
-
-    fn request(&self, method: Method, key: &str, query: &str) -> http::request::Builder {
-        http::Request::builder().method(method).uri(format!(
-            "{}/{}{query}",
-            self.base(),
-            utf8_percent_encode(key, PATH)
-        ))
-    }
-
-    async fn send(&self, request: http::request::Builder) -> Result<Response> {
-        self.send_body(request, Vec::new().into()).await
-    }
-
-    async fn send_body(&self, request: http::request::Builder, body: reqwest::Body) -> Result<Response> {
-        let invalid = |error: &dyn std::error::Error| Error::Refused(format!("cannot form the request: {error}"));
-        let (mut parts, body) = request.body(body).map_err(|error| invalid(&error))?.into_parts();
-        let path = parts.uri.path().to_owned();
-        self.credentials.sign(&mut parts, &self.region).await?;
-        let request = reqwest::Request::try_from(http::Request::from_parts(parts, body)).map_err(|e| invalid(&e))?;
-        if request.url().path() != path {
-            return Err(Error::Refused(format!("{path} cannot be sent without becoming another key")));
-        }
-        self.client.execute(request).await.map_err(|error| {
-            let cause = root_cause(&error);
-            Error::Transient(format!("cannot reach {}: {cause}; check --endpoint-url and the network", self.base()))
-        })
-    }
-
-    async fn failure(&self, response: Response) -> Error {
-        let (status, headers) = (response.status(), response.headers().clone());
-        self.explain(reply::Failure::new(status, &headers, &response.bytes().await.unwrap_or_default()))
+    async fn exchange(&self, request: Outgoing) -> Result<Document> {
+        Document::read(self.caller.send(&self.region.signer, request).await?).await
     }
 
     async fn head_headers(&self, key: &str) -> Result<Option<HeaderMap>> {
         if key.len() > LONGEST_KEY {
             return Ok(None);
         }
-        let response = self.send(self.request(Method::HEAD, key, "")).await?;
-        match response.status() {
-            StatusCode::OK => Ok(Some(response.headers().clone())),
+        let reply =
+            self.exchange(bare(self.request(Method::HEAD, key, "").header(WITH_CHECKSUM.0, WITH_CHECKSUM.1))).await?;
+        match reply.status {
+            StatusCode::OK => Ok(Some(reply.headers)),
             StatusCode::NOT_FOUND => Ok(None),
-            _ => Err(self.failure(response).await),
+            // A right to list only one prefix does not count for a HEAD, so a missing key looks forbidden.
+            // https://docs.aws.amazon.com/AmazonS3/latest/API/API_HeadObject.html
+            StatusCode::FORBIDDEN if self.is_unlisted(key).await? => Ok(None),
+            _ => Err(self.explain(reply::Failure::new(&reply))),
         }
+    }
+
+    async fn is_unlisted(&self, key: &str) -> Result<bool> {
+        let page = self.list(&ListRequest { prefix: key.into(), deep: false, from: ListFrom::Start, limit: 1 }).await?;
+        Ok(page.items.first().map_or(page.next.is_none(), |first| first.key != key))
     }
 
     fn explain(&self, failure: reply::Failure) -> Error {
         if failure.is_expired_token() {
-            self.credentials.expire();
+            self.caller.expire();
         }
-        failure.into_error(&self.bucket, &self.region)
+        failure.into_error(&self.bucket, &self.region.name)
+    }
+
+    /// The ETags of a directory bucket only look like MD5s.
+    fn checksum(&self, headers: &HeaderMap) -> Option<crate::Checksum> {
+        reply::checksum(headers).or_else(|| reply::md5(headers).filter(|_| zone(&self.bucket).is_none()))
     }
 }
 
@@ -182,14 +157,14 @@ impl Store for S3 {
 
     fn lists_from_any_key(&self) -> bool {
         // Directory buckets list in no order and have no start-after.
-        !self.bucket.ends_with("--x-s3")
+        zone(&self.bucket).is_none()
     }
 
     async fn list(&self, request: &ListRequest) -> Result<Page> {
         if request.prefix.len() > LONGEST_KEY {
             return Ok(Page::default());
         }
-        let prefix = utf8_percent_encode(&request.prefix, QUERY);
+        let prefix = escape(&request.prefix);
         // XML cannot carry every character that a key can, so ask for encoded keys.
         let mut query = format!("?list-type=2&encoding-type=url&max-keys={}&prefix={prefix}", request.limit);
         if !request.deep {
@@ -197,35 +172,43 @@ impl Store for S3 {
         }
         match &request.from {
             ListFrom::Start => {}
-            ListFrom::After(key) => query += &format!("&start-after={}", utf8_percent_encode(key, QUERY)),
-            ListFrom::Token(token) => query += &format!("&continuation-token={}", utf8_percent_encode(token, QUERY)),
+            ListFrom::After(key) => query += &format!("&start-after={}", escape(key)),
+            ListFrom::Token(token) => query += &format!("&continuation-token={}", escape(token)),
         }
-        let response = self.send(self.request(Method::GET, "", &query)).await?;
-        if response.status() != StatusCode::OK {
-            return Err(self.failure(response).await);
+        let reply = self.exchange(bare(self.request(Method::GET, "", &query))).await?;
+        if reply.status != StatusCode::OK {
+            return Err(self.explain(reply::Failure::new(&reply)));
         }
-        reply::page(&response.bytes().await.map_err(cut)?)
+        let mut page = reply::page(&reply.body)?;
+        page.items.iter_mut().flat_map(|item| &mut item.meta).for_each(|meta| meta.surcharged |= self.requester_pays);
+        Ok(page)
     }
 
     async fn head(&self, key: &str) -> Result<Option<Head>> {
-        self.head_headers(key).await?.as_ref().map(reply::head).transpose()
+        let Some(headers) = self.head_headers(key).await? else { return Ok(None) };
+        let (mut meta, write_id) = (reply::meta(&headers)?, web::reply::text(&headers, WRITE_ID).map(Into::into));
+        meta.surcharged |= self.requester_pays;
+        Ok(Some(Head { meta, write_id, checksum: self.checksum(&headers) }))
     }
 
     async fn get(&self, key: &str, meta: &Meta, range: Range<u64>) -> Result<Body> {
-        let request = self
-            .request(Method::GET, key, "")
-            .header(header::RANGE, format!("bytes={}-{}", range.start, range.end - 1))
-            .header(header::IF_MATCH, format!("\"{}\"", meta.version));
-        let response = self.send(request).await?;
+        let is_whole = range == (0..meta.size);
+        let request = self.request(Method::GET, key, "").header(header::IF_MATCH, meta.version.quoted());
+        let request = if is_whole { request.header(WITH_CHECKSUM.0, WITH_CHECKSUM.1) } else { request };
+        let response = self.caller.send(&self.region.signer, bare(web::reply::ranged(request, meta, &range))).await?;
         if !response.status().is_success() {
-            return Err(self.failure(response).await);
+            return Err(self.explain(reply::Failure::new(&Document::read(response).await?)));
         }
-        reply::check_range(response.status(), response.headers(), meta, &range)?;
-        Ok(response.bytes_stream().map_err(cut).boxed())
+        let (sent, checksum) = (web::reply::etag(response.headers())?, self.checksum(response.headers()));
+        web::reply::body(response, &sent, meta, &range, checksum.filter(|_| is_whole))
     }
 
     fn enforces_conditions(&self) -> bool {
-        self.endpoint.is_none()
+        self.is_aws
+    }
+
+    fn copies_parts(&self) -> bool {
+        true
     }
 
     async fn put(&self, target: &Target, payload: &Payload, link: Option<&str>) -> Result<Stored> {
@@ -261,18 +244,23 @@ impl Store for S3 {
     }
 }
 
-fn cut(error: reqwest::Error) -> Error {
-    Error::Transient(format!("the reply was cut off: {}", root_cause(&error)))
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn parse_endpoint(text: &str) -> Result<Url> {
-    let usable = |url: &Url| {
-        matches!(url.scheme(), "http" | "https")
-            && url.username().is_empty()
-            && url.password().is_none()
-            && url.query().or(url.fragment()).is_none()
-    };
-    // The text is not repeated, because it may hold a password.
-    let advice = "the endpoint must be a URL such as https://host:9000, with no user name or query";
-    Url::parse(text).ok().filter(usable).ok_or_else(|| Error::Refused(advice.into()))
+    #[test]
+    fn buckets_are_addressed_as_aws_documents() {
+        let custom = Url::parse("https://cos.example:9000").unwrap();
+        let cases = [
+            ("data", None, None, "https://data.s3.eu-west-1.amazonaws.com"),
+            ("my.data", None, None, "https://s3.eu-west-1.amazonaws.com/my.data"),
+            ("data", None, Some(false), "https://s3.eu-west-1.amazonaws.com/data"),
+            ("d--euw1-az1--x-s3", None, None, "https://d--euw1-az1--x-s3.s3express-euw1-az1.eu-west-1.amazonaws.com"),
+            ("data", Some(&custom), None, "https://cos.example:9000/data"),
+            ("data", Some(&custom), Some(true), "https://data.cos.example:9000"),
+        ];
+        for (bucket, endpoint, virtual_host, base) in cases {
+            assert_eq!(Region::new("eu-west-1".into(), bucket, endpoint, virtual_host).base, base);
+        }
+    }
 }

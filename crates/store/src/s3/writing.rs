@@ -3,53 +3,35 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use crc_fast::{CrcAlgorithm, Digest};
 use http::request::Builder;
-use http::{HeaderMap, Method, StatusCode, header};
-use md5::Digest as _;
-use percent_encoding::utf8_percent_encode;
-use quick_xml::escape::escape;
+use http::{HeaderName, Method, StatusCode, header};
 
-use super::metadata::{self, WRITE_ID};
 use super::reply::{self, Receipt};
-use super::{PATH, QUERY, S3, cut};
-use crate::{Error, Original, Part, Payload, Result, Stored, Target, Upload, Version};
+use super::{LINK, S3, WRITE_ID};
+use crate::web::{Outgoing, escape, escape_path, streamed, text, whole};
+use crate::{Algorithm, Error, Options, Original, Part, Payload, Result, Stored, Target, Upload, Version};
 
 const CRC32C: &str = "x-amz-checksum-crc32c";
 
-fn quoted(version: &Version) -> String {
-    format!("\"{version}\"")
+pub fn storage_headers(options: &Options) -> Vec<(&'static str, String)> {
+    let implied = options.encryption_key.as_ref().map(|_| "aws:kms".to_owned());
+    let headers = [
+        ("x-amz-server-side-encryption", options.sse.clone().or(implied)),
+        ("x-amz-server-side-encryption-aws-kms-key-id", options.encryption_key.clone()),
+        ("x-amz-storage-class", options.storage_class.clone()),
+    ];
+    headers.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+}
+
+/// Whether a header describes the object, and so goes with it when it is copied in parts.
+fn is_kept(name: &HeaderName) -> bool {
+    let described = ["content-type", "content-encoding", "content-language", "content-disposition", "cache-control"];
+    described.contains(&name.as_str()) || (name.as_str().starts_with("x-amz-meta-") && name != WRITE_ID)
 }
 
 fn upload_query(upload: &Upload, part: Option<u32>) -> String {
     let part = part.map_or(String::new(), |number| format!("&partNumber={number}"));
-    format!("?uploadId={}{part}", utf8_percent_encode(&upload.id, QUERY))
-}
-
-async fn crc32c(payload: &Payload) -> Result<String> {
-    let update = |digest: &mut Digest, _, bytes: &[u8]| {
-        digest.update(bytes);
-        Ok(())
-    };
-    let digest = payload.fold(Digest::new(CrcAlgorithm::Crc32Iscsi), update).await?;
-    Ok(BASE64_STANDARD.encode((digest.finalize() as u32).to_be_bytes()))
-}
-
-async fn md5(payload: &Payload) -> Result<String> {
-    let update = |digest: &mut md5::Md5, _, bytes: &[u8]| {
-        digest.update(bytes);
-        Ok(())
-    };
-    Ok(BASE64_STANDARD.encode(payload.fold(md5::Md5::new(), update).await?.finalize()))
-}
-
-fn streamed(request: Builder, payload: &Payload) -> (Builder, reqwest::Body) {
-    (request.header(header::CONTENT_LENGTH, payload.length()), reqwest::Body::wrap_stream(payload.chunks()))
-}
-
-fn whole(request: Builder, body: String) -> (Builder, reqwest::Body) {
-    (request.header(header::CONTENT_LENGTH, body.len()), body.into())
+    format!("?uploadId={}{part}", escape(&upload.id))
 }
 
 impl S3 {
@@ -61,44 +43,39 @@ impl S3 {
     fn with_condition(&self, request: Builder, replaces: Option<&Version>) -> Builder {
         match replaces {
             _ if self.refuses_conditions.load(Relaxed) => request,
-            Some(version) => request.header(header::IF_MATCH, quoted(version)),
+            Some(version) => request.header(header::IF_MATCH, version.quoted()),
             None => request.header(header::IF_NONE_MATCH, "*"),
         }
     }
 
     fn with_original(&self, request: Builder, original: &Original) -> Builder {
         request
-            .header("x-amz-copy-source", format!("{}/{}", self.bucket, utf8_percent_encode(&original.key, PATH)))
-            .header("x-amz-copy-source-if-match", quoted(&original.meta.version))
+            .header("x-amz-copy-source", format!("{}/{}", self.bucket, escape_path(&original.key)))
+            .header("x-amz-copy-source-if-match", original.meta.version.quoted())
     }
 
-    async fn change(&self, (request, body): (Builder, reqwest::Body)) -> Result<Receipt> {
+    async fn change(&self, (request, body): Outgoing) -> Result<Receipt> {
         let conditions = [header::IF_MATCH, header::IF_NONE_MATCH];
         let conditional =
             request.headers_ref().is_some_and(|headers| conditions.iter().any(|name| headers.contains_key(name)));
-        let response = self.send_body(request, body).await?;
-        let (status, headers) = (response.status(), response.headers().clone());
-        if status == StatusCode::NOT_IMPLEMENTED && conditional {
+        let reply = self.exchange((request, body)).await?;
+        if reply.status == StatusCode::NOT_IMPLEMENTED && conditional {
             self.refuses_conditions.store(true, Relaxed);
             return Err(Error::Transient("the store does not take conditions".into()));
         }
-        let body = response.bytes().await.map_err(cut)?;
         // A copy or a commit can fail after its status of 200 has been sent.
-        let failure = reply::Failure::new(status, &headers, &body);
-        if status.is_success() && !failure.has_code() {
-            return reply::receipt(&headers, &body);
+        let failure = reply::Failure::new(&reply);
+        if reply.status.is_success() && !failure.has_code() {
+            return reply::receipt(&reply);
         }
-        Err(match self.explain(failure) {
-            Error::Gone => Error::Conflict,
-            error => error,
-        })
+        Err(self.explain(failure).of_write())
     }
 
     pub(super) async fn put_object(&self, target: &Target, payload: &Payload, link: Option<&str>) -> Result<Stored> {
         let mut request = self.with_storage(self.request(Method::PUT, &target.key, ""));
-        request = request.header(CRC32C, crc32c(payload).await?).header(WRITE_ID, &target.write_id);
+        request = request.header(CRC32C, payload.checksum(Algorithm::Crc32c).await?).header(WRITE_ID, &target.write_id);
         if let Some(link) = link {
-            request = request.header(metadata::LINK, metadata::encode(link));
+            request = request.header(LINK, text::encode(link));
         }
         self.change(streamed(self.with_condition(request, target.replaces.as_ref()), payload)).await?.stored()
     }
@@ -112,10 +89,8 @@ impl S3 {
         let mut request = self.with_storage(self.request(Method::POST, &target.key, "?uploads="));
         match like {
             Some(original) => {
-                let headers = self.head_headers(&original.key).await?.unwrap_or_else(HeaderMap::new);
-                for (name, value) in
-                    headers.iter().filter(|(name, value)| metadata::is_kept(name) && value.to_str().is_ok())
-                {
+                let headers = self.head_headers(&original.key).await?.unwrap_or_default();
+                for (name, value) in headers.iter().filter(|(name, value)| is_kept(name) && value.to_str().is_ok()) {
                     request = request.header(name, value);
                 }
             }
@@ -128,10 +103,10 @@ impl S3 {
 
     pub(super) async fn upload_part(&self, upload: &Upload, number: u32, payload: &Payload) -> Result<Part> {
         let request = self.request(Method::PUT, &upload.key, &upload_query(upload, Some(number)));
-        let checksum = if upload.copies { None } else { Some(crc32c(payload).await?) };
+        let checksum = if upload.copies { None } else { Some(payload.checksum(Algorithm::Crc32c).await?) };
         let request = match &checksum {
             Some(checksum) => request.header(CRC32C, checksum),
-            None => request.header("content-md5", md5(payload).await?),
+            None => request.header("content-md5", payload.checksum(Algorithm::Md5).await?),
         };
         Ok(Part { number, tag: self.change(streamed(request, payload)).await?.stored()?.version.0, checksum })
     }
@@ -153,7 +128,10 @@ impl S3 {
         let part = |Part { number, tag, checksum }: &Part| {
             let checksum =
                 checksum.as_ref().map_or(String::new(), |sum| format!("<ChecksumCRC32C>{sum}</ChecksumCRC32C>"));
-            format!("<Part>{checksum}<ETag>\"{}\"</ETag><PartNumber>{number}</PartNumber></Part>", escape(tag))
+            format!(
+                "<Part>{checksum}<ETag>\"{}\"</ETag><PartNumber>{number}</PartNumber></Part>",
+                quick_xml::escape::escape(tag)
+            )
         };
         let parts: String = parts.iter().map(part).collect();
         let body = format!(

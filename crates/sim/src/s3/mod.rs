@@ -1,5 +1,7 @@
 //! The bucket's S3 face. `s3s` parses the protocol and checks signatures.
 
+mod writes;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -7,8 +9,9 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use s3s::dto::{self, ETag, ETagCondition, StreamingBlob};
 use s3s::{S3, S3Request, S3Response, S3Result, s3_error};
 
+pub use self::writes::Uploads;
 use crate::link::{Request, Wire};
-use crate::writes::Uploads;
+
 use crate::{BUCKET, Bucket, Object};
 
 const PAGE: i32 = 1000;
@@ -38,7 +41,8 @@ impl Face {
     pub fn object(&self, key: &str, condition: Option<&ETagCondition>) -> S3Result<Object> {
         let object = self.bucket.get(key).ok_or_else(|| s3_error!(NoSuchKey))?;
         let wanted = condition.and_then(ETagCondition::as_etag);
-        if wanted.is_some_and(|etag| etag.value() != object.etag()) && !self.wire.0.lock().link.faults.ignore_conditions
+        if wanted.is_some_and(|etag| etag.value() != self.bucket.etag(&object))
+            && !self.wire.0.lock().link.faults.ignore_conditions
         {
             return Err(s3_error!(PreconditionFailed));
         }
@@ -102,11 +106,14 @@ impl S3 for Face {
 
     async fn head_object(&self, req: S3Request<dto::HeadObjectInput>) -> S3Result<S3Response<dto::HeadObjectOutput>> {
         self.receive(&req.input.bucket, Request::Head).await?;
+        if self.wire.0.lock().link.faults.forbid_missing && self.bucket.get(&req.input.key).is_none() {
+            return Err(s3_error!(AccessDenied));
+        }
         let object = self.object(&req.input.key, req.input.if_match.as_ref())?;
         Ok(S3Response::new(dto::HeadObjectOutput {
             content_length: Some(object.size as i64),
             content_encoding: object.content_encoding.map(Into::into),
-            e_tag: Some(ETag::Strong(object.etag())),
+            e_tag: Some(ETag::Strong(self.bucket.etag(&object))),
             last_modified: Some(object.modified.into()),
             storage_class: Some(dto::StorageClass::from_static(object.storage_class)),
             metadata: Some(object.metadata),
@@ -124,7 +131,7 @@ impl S3 for Face {
             content_length: Some((range.end - range.start) as i64),
             content_range: asked.map(|range| format!("bytes {}-{}/{}", range.start, range.end - 1, object.size)),
             content_encoding: object.content_encoding.map(Into::into),
-            e_tag: Some(ETag::Strong(object.etag())),
+            e_tag: Some(ETag::Strong(self.bucket.etag(&object))),
             last_modified: Some(object.modified.into()),
             body: Some(StreamingBlob::wrap(self.wire.body(object, range))),
             ..Default::default()
@@ -155,7 +162,7 @@ impl S3 for Face {
                 Some(object) => contents.push(dto::Object {
                     key,
                     size: Some(object.size as i64),
-                    e_tag: Some(ETag::Strong(object.etag())),
+                    e_tag: Some(ETag::Strong(self.bucket.etag(&object))),
                     last_modified: Some(object.modified.into()),
                     storage_class: Some(dto::ObjectStorageClass::from_static(object.storage_class)),
                     ..Default::default()

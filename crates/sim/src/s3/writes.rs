@@ -55,7 +55,11 @@ impl Face {
             return Err(s3_error!(AccessDenied));
         }
         let output = work.await?;
-        if self.wire.loses_reply() { Err(s3_error!(InternalError)) } else { Ok(S3Response::new(output)) }
+        if self.wire.strikes(|faults| faults.lost_reply) {
+            Err(s3_error!(InternalError))
+        } else {
+            Ok(S3Response::new(output))
+        }
     }
 
     fn keeps_content(&self) -> bool {

@@ -1,0 +1,215 @@
+//! Copies a bucket's objects to plain files. It lists and copies at once, through the mount's lister and scheduler.
+
+mod copy;
+mod manifest;
+mod tree;
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use feedfs_store::{Item, Link, Meta};
+use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::JoinSet;
+
+use self::manifest::Manifest;
+use self::tree::Tree;
+use crate::filter::Filter;
+use crate::prefetch::Progress;
+use crate::transfer::Transfers;
+use crate::{Error, Result};
+
+const HEADS_AT_ONCE: usize = 256;
+/// More than the scheduler ever admits, so that it is never left waiting for work.
+const FILES_IN_HAND: usize = 768;
+const LARGE_FILES_AT_ONCE: usize = 128;
+const REPORT_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct Selection {
+    pub filter: Filter,
+    /// These paths below the source, in place of a listing.
+    pub paths: Option<Vec<String>>,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    /// Of the files that had to be copied.
+    pub progress: Progress,
+    pub up_to_date: u64,
+    /// How many objects there were, before the filter.
+    pub found: u64,
+}
+
+/// An object that the folder lacks.
+pub struct Wanted {
+    /// Below the source.
+    pub path: String,
+    pub meta: Meta,
+}
+
+pub struct Stage {
+    transfers: Arc<Transfers>,
+    prefix: String,
+    tree: Tree,
+    manifest: Manifest,
+    verifies: bool,
+    large_files: Semaphore,
+    outcome: Mutex<Outcome>,
+}
+
+impl Stage {
+    /// A `dry_run` changes nothing on disk.
+    pub fn open(
+        transfers: Arc<Transfers>,
+        prefix: &str,
+        folder: &Path,
+        verifies: bool,
+        dry_run: bool,
+    ) -> Result<Arc<Self>> {
+        let unusable = |error: std::io::Error| Error::Local(format!("cannot use {}: {error}", folder.display()));
+        let tree = Tree::open(folder, !dry_run).map_err(unusable)?;
+        let manifest = Manifest::open(&tree, transfers.store.location(), prefix, dry_run).map_err(unusable)?;
+        let (large_files, outcome) = (Semaphore::new(LARGE_FILES_AT_ONCE), Mutex::default());
+        Ok(Arc::new(Self { transfers, prefix: prefix.into(), tree, manifest, verifies, large_files, outcome }))
+    }
+
+    /// Passes each object that would be copied to `show`.
+    pub async fn rehearse(self: Arc<Self>, selection: Selection, mut show: impl FnMut(&Wanted)) -> Result<Outcome> {
+        let (sender, mut batches) = mpsc::unbounded_channel();
+        let finding = tokio::spawn(self.clone().find(selection, sender));
+        while let Some(batch) = batches.recv().await {
+            batch.iter().for_each(&mut show);
+        }
+        finding.await??;
+        Ok(std::mem::take(&mut self.outcome.lock()))
+    }
+
+    pub async fn run(self: Arc<Self>, selection: Selection, mut report: impl FnMut(&Progress)) -> Result<Outcome> {
+        let (sender, mut batches) = mpsc::unbounded_channel();
+        let mut tasks = JoinSet::new();
+        tasks.spawn(self.clone().find(selection, sender));
+        let (mut in_hand, mut is_listing) = (Vec::new().into_iter(), true);
+        let mut ticks = tokio::time::interval(REPORT_EVERY);
+        loop {
+            for wanted in in_hand.by_ref().take(FILES_IN_HAND - tasks.len()) {
+                tasks.spawn(self.clone().copy(wanted));
+            }
+            tokio::select! {
+                batch = batches.recv(), if is_listing && in_hand.len() == 0 => match batch {
+                    Some(batch) => in_hand = batch.into_iter(),
+                    None => is_listing = false,
+                },
+                Some(ended) = tasks.join_next() => ended??,
+                _ = ticks.tick() => report(&self.outcome.lock().progress),
+            }
+            if !is_listing && tasks.is_empty() {
+                break;
+            }
+        }
+        Ok(std::mem::take(&mut self.outcome.lock()))
+    }
+
+    /// Sends what has to be copied, in batches. It fails as soon as that is more than the disk can hold.
+    async fn find(self: Arc<Self>, selection: Selection, wanted: mpsc::UnboundedSender<Vec<Wanted>>) -> Result<()> {
+        let (sender, mut pages) = mpsc::unbounded_channel();
+        let (stage, Selection { filter, paths }) = (self.clone(), selection);
+        let sifting = tokio::task::spawn_blocking(move || {
+            let (mut seen, mut room) = (HashSet::new(), stage.tree.room());
+            while let Some(items) = pages.blocking_recv() {
+                let _ = wanted.send(stage.sift(items, &filter, &mut seen, &mut room)?);
+            }
+            Ok(())
+        });
+        let listing = async move {
+            match paths {
+                None => self.transfers.list_tree(&self.prefix, |items| sender.send(items).is_ok()).await,
+                Some(paths) => {
+                    let mut found = stream::iter(paths).map(|path| self.look_up(path)).buffered(HEADS_AT_ONCE);
+                    while found.next().await.is_some_and(|items| sender.send(items).is_ok()) {}
+                    Ok(())
+                }
+            }
+        };
+        let (listed, sifted): (_, Result<Result<()>, _>) = tokio::join!(listing, sifting);
+        sifted?.and(listed)
+    }
+
+    async fn look_up(&self, path: String) -> Vec<Item> {
+        let key = format!("{}{path}", self.prefix);
+        let found = match tree::check(&path) {
+            Ok(()) => self.transfers.head(&key).await.map_err(Error::from).and_then(|head| head.ok_or(Error::NotFound)),
+            Err(error) => Err(error),
+        };
+        found
+            .map(|head| Item { key, meta: Some(head.meta) })
+            .map_err(|error| self.fail(path, &error))
+            .into_iter()
+            .collect()
+    }
+
+    fn sift(
+        &self,
+        items: Vec<Item>,
+        filter: &Filter,
+        seen: &mut HashSet<u128>,
+        room: &mut tree::Room,
+    ) -> Result<Vec<Wanted>> {
+        let mut batch = Vec::new();
+        for Item { key, meta } in items {
+            // A folder's marker is not a file, as in the AWS CLI.
+            let Some(meta) = meta.filter(|meta| meta.size > 0 || !key.ends_with('/')) else { continue };
+            let Some(path) = key.strip_prefix(&self.prefix).filter(|path| seen.insert(manifest::name(path))) else {
+                continue;
+            };
+            self.outcome.lock().found += 1;
+            if !filter.accepts(path) {
+                continue;
+            }
+            let wanted = Wanted { path: path.into(), meta };
+            if let Err(error) = tree::check(path) {
+                self.fail(wanted.path, &error);
+            } else if self.manifest.has(&self.tree, &wanted) {
+                self.outcome.lock().up_to_date += 1;
+            } else {
+                room.claim(wanted.meta.size, self.manifest.on_disk(&self.tree, &wanted))?;
+                let progress = &mut self.outcome.lock().progress;
+                (progress.files, progress.bytes) = (progress.files + 1, progress.bytes + wanted.meta.size);
+                batch.push(wanted);
+            }
+        }
+        Ok(batch)
+    }
+
+    /// Only a full disk ends the run. Any other failure is noted against its object.
+    async fn copy(self: Arc<Self>, mut wanted: Wanted) -> Result<()> {
+        let mut outcome = self.copy_version(&wanted).await;
+        if let Err(Error::Stale | Error::Corrupt) = outcome {
+            outcome = async {
+                let now = self.transfers.head(&self.key(&wanted)).await?.ok_or(Error::Stale)?.meta;
+                wanted.meta = Meta { link: if now.size > 0 { Link::No } else { now.link }, ..now };
+                self.copy_version(&wanted).await
+            }
+            .await;
+        }
+        match outcome {
+            Ok(()) => self.outcome.lock().progress.files_done += 1,
+            Err(Error::DiskFull) => {
+                return Err(Error::Local("the disk is full; make room, and run this again to go on".into()));
+            }
+            Err(error) => self.fail(wanted.path, &error),
+        }
+        Ok(())
+    }
+
+    fn key(&self, wanted: &Wanted) -> String {
+        format!("{}{}", self.prefix, wanted.path)
+    }
+
+    fn fail(&self, path: String, error: &Error) {
+        self.outcome.lock().progress.failures.push((path, error.to_string()));
+    }
+}

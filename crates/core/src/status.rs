@@ -1,0 +1,106 @@
+//! A mount's state at one moment. Counts run from the mount's start. `feedfs status --json` shows these fields, so they
+//! may be added to but never renamed.
+
+use serde::{Deserialize, Serialize};
+
+use crate::prices::Prices;
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Status {
+    /// The reads that reached the daemon. Those that the kernel serves by itself are not seen.
+    pub reads: u64,
+    pub read_bytes: u64,
+    pub waits_for_bytes: Waits,
+    pub waits_for_names: Waits,
+    pub waits_for_writes: Waits,
+    pub prefetch: Prefetch,
+    pub cached_files: u64,
+    pub cached_bytes: u64,
+    pub cache_capacity_bytes: u64,
+    pub index_bytes: u64,
+    pub pending_uploads: u64,
+    pub pending_upload_bytes: u64,
+    pub hidden_keys: u64,
+    pub kernel: KernelPaths,
+    pub requests: Requests,
+    pub shared_cache: Option<SharedCache>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct Waits {
+    pub calls: u64,
+    /// Added up over all calls.
+    pub seconds: f64,
+    /// The time during which at least one call was waiting.
+    pub blocked_seconds: f64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Prefetch {
+    pub datasets: Vec<Dataset>,
+    /// Announced orders that are being followed.
+    pub orders: u64,
+    /// Fetched ahead and not read since. What is left when a job ends was wasted.
+    pub unread_bytes: u64,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Dataset {
+    pub path: String,
+    pub files: u64,
+    pub bytes: u64,
+    /// None when the reads are a sample of the dataset, in which epochs cannot be told apart.
+    pub epoch: Option<u64>,
+    /// In this epoch.
+    pub files_read: Option<u64>,
+    pub prefetched_bytes: u64,
+    pub unread_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct KernelPaths {
+    /// The one that most warm reads take.
+    pub path: String,
+    pub reason: String,
+    pub page_cache_opens: u64,
+    pub direct_opens: u64,
+    pub passthrough_opens: u64,
+}
+
+impl KernelPaths {
+    pub fn opens(&self) -> u64 {
+        self.page_cache_opens + self.direct_opens + self.passthrough_opens
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct Requests {
+    pub lists: u64,
+    pub heads: u64,
+    pub gets: u64,
+    pub writes: u64,
+    pub retries: u64,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+    /// Those of the lists and heads that renewed a TTL.
+    pub renewal_lists: u64,
+    pub renewal_heads: u64,
+}
+
+impl Requests {
+    pub fn cost(&self, prices: &Prices) -> f64 {
+        prices.of_requests(self.heads + self.gets, self.lists + self.writes)
+    }
+
+    pub fn renewal_cost(&self, prices: &Prices) -> f64 {
+        prices.of_requests(self.renewal_heads, self.renewal_lists)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct SharedCache {
+    pub hits: u64,
+    pub misses: u64,
+    pub failures: u64,
+    pub stored: u64,
+}

@@ -1,0 +1,50 @@
+//! Shows how far a transfer has come: a bar on a terminal, and a line now and then elsewhere.
+
+use std::io::IsTerminal;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use feedfs_core::prefetch::Progress;
+use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::size;
+
+const PLAIN_LINE_EVERY: Duration = Duration::from_secs(5);
+
+pub fn summary(progress: &Progress) -> String {
+    let Progress { files, files_done, bytes, bytes_done, .. } = *progress;
+    format!("{files_done} of {files} files ({} of {})", size(bytes_done.min(bytes)), size(bytes))
+}
+
+pub fn report_failures(done: &Progress, verb: &str) -> anyhow::Result<()> {
+    done.failures.iter().for_each(|(path, reason)| eprintln!("{path:?}: {reason}"));
+    ensure!(done.failures.is_empty(), "{} of the files cannot be {verb}", done.failures.len());
+    Ok(())
+}
+
+pub struct Meter {
+    bar: ProgressBar,
+    last_line: Instant,
+}
+
+impl Meter {
+    pub fn new() -> anyhow::Result<Self> {
+        let style = ProgressStyle::with_template("{wide_bar} {msg}, {decimal_bytes_per_sec}, {eta} left")?;
+        let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+        Ok(Self { bar, last_line: Instant::now() })
+    }
+
+    pub fn show(&mut self, progress: &Progress) {
+        self.show_as(summary(progress), progress.bytes_done, progress.bytes);
+    }
+
+    pub fn show_as(&mut self, words: String, bytes_done: u64, bytes: u64) {
+        self.bar.set_length(bytes);
+        self.bar.set_position(bytes_done);
+        if !std::io::stderr().is_terminal() && self.last_line.elapsed() >= PLAIN_LINE_EVERY {
+            eprintln!("{words}, {}/s, {} left", size(self.bar.per_sec() as u64), HumanDuration(self.bar.eta()));
+            self.last_line = Instant::now();
+        }
+        self.bar.set_message(words);
+    }
+}

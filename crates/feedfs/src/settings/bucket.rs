@@ -1,0 +1,94 @@
+//! The flags that say how to reach a bucket. Every command that takes a SOURCE has them.
+
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use feedfs_store::{Options, Scheme, Source};
+
+use super::passwords;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Bucket")]
+pub struct BucketOptions {
+    /// The store's address [default: AWS_ENDPOINT_URL for S3, or else the cloud's own]
+    #[arg(long, value_name = "URL")]
+    endpoint_url: Option<String>,
+    /// Use no credentials, for a public bucket
+    #[arg(long)]
+    no_sign_request: bool,
+    /// Whether this machine's own cloud role may be used [default: on, unless the endpoint is not the cloud's own]
+    #[arg(long, value_name = "MODE")]
+    machine_identity: Option<Switch>,
+    /// Certificates to trust besides the system's [default: AWS_CA_BUNDLE]
+    #[arg(long, value_name = "FILE")]
+    ca_bundle: Option<PathBuf>,
+    /// An HTTP proxy. Put one that has a password in HTTPS_PROXY instead [default: HTTPS_PROXY, HTTP_PROXY]
+    #[arg(long, value_name = "URL")]
+    proxy: Option<String>,
+    /// S3: the bucket's region [default: found automatically]
+    #[arg(long)]
+    region: Option<String>,
+    /// S3: the profile in ~/.aws to take credentials from
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
+    /// S3: a file with lines KEY:SECRET or BUCKET:KEY:SECRET, as for s3fs
+    #[arg(long, value_name = "FILE")]
+    passwd_file: Option<PathBuf>,
+    /// S3: where the bucket's name goes in a URL [default: virtual for AWS, path for others]
+    #[arg(long, value_name = "STYLE")]
+    addressing_style: Option<Addressing>,
+    /// S3: agree to pay for the requests. Nothing is then fetched across files
+    #[arg(long)]
+    requester_pays: bool,
+    /// Google: a service account's key, or another credentials file [default: application default credentials]
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
+    /// Google: the project that pays for the requests. Nothing is then fetched across files
+    #[arg(long, value_name = "PROJECT")]
+    billing_project: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Switch {
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Addressing {
+    Path,
+    Virtual,
+}
+
+impl BucketOptions {
+    /// What a second store shares with the first: the way out of this machine.
+    pub fn network(&self) -> anyhow::Result<Options> {
+        let variables =
+            std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        Ok(Options {
+            environment: variables.collect(),
+            machine_identity: self.machine_identity.map(|switch| switch == Switch::On),
+            ca_bundle: self.ca_bundle.as_ref().map(std::path::absolute).transpose()?,
+            proxy: self.proxy.clone(),
+            ..Options::default()
+        })
+    }
+
+    pub fn store(&self, source: &Source) -> anyhow::Result<Options> {
+        let mut options = Options {
+            endpoint_url: self.endpoint_url.clone(),
+            anonymous: self.no_sign_request,
+            region: self.region.clone(),
+            profile: self.profile.clone(),
+            virtual_host: self.addressing_style.map(|style| style == Addressing::Virtual),
+            requester_pays: self.requester_pays,
+            key_file: self.key_file.clone(),
+            billing_project: self.billing_project.clone(),
+            ..self.network()?
+        };
+        if source.scheme == Scheme::S3 && !options.anonymous {
+            passwords::apply(self.passwd_file.as_deref(), &source.bucket, &mut options)?;
+        }
+        Ok(options)
+    }
+}

@@ -1,0 +1,44 @@
+//! What users can set. The flags are the one definition: config files, `-o` options and other tools' spellings are all
+//! translated into them.
+
+mod bucket;
+mod file;
+mod inert;
+mod mount;
+mod passwords;
+mod prices;
+mod spellings;
+mod translate;
+mod values;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+
+pub use self::bucket::BucketOptions;
+pub use self::mount::{LogFormat, LogOptions, MountOptions};
+pub use self::prices::PriceOptions;
+pub use self::translate::{Given, Translation, nearest};
+pub use self::values::Size;
+
+/// Reads a text file that a person wrote, or standard input for `-`.
+pub fn read_text(path: &Path) -> anyhow::Result<String> {
+    let text = if path == "-" { std::io::read_to_string(std::io::stdin()) } else { std::fs::read_to_string(path) };
+    let text = text.with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.strip_prefix('\u{feff}').map(Into::into).unwrap_or(text))
+}
+
+/// One of the user's folders of the XDG standard.
+fn user_folder(variable: &str, below_home: &str) -> Option<PathBuf> {
+    let named = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(named.or_else(|| Some(std::env::home_dir()?.join(below_home)))?.join("feedfs"))
+}
+
+pub fn default_cache_folder() -> anyhow::Result<PathBuf> {
+    user_folder("XDG_CACHE_HOME", ".cache").context("there is no home folder; pass --cache-dir")
+}
+
+/// Where logs and unsent writes go by default.
+pub fn state_folder() -> Option<PathBuf> {
+    user_folder("XDG_STATE_HOME", ".local/state")
+}

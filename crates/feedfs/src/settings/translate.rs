@@ -1,0 +1,344 @@
+//! Turns settings from any place and in any spelling into the flags of `feedfs mount`.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use anyhow::{Context, anyhow, bail};
+use clap::{Arg, ArgAction, Args, Command};
+
+use super::spellings::{self, Flags, Meaning, SPELLINGS, STAT_CACHE, TYPE_CACHE};
+use super::{MountOptions, file, inert, values};
+
+/// One setting as it was written.
+#[derive(Clone, Debug)]
+pub struct Given {
+    pub name: String,
+    pub value: Option<String>,
+    /// Where it was written, unless on the command line.
+    pub origin: String,
+}
+
+impl Given {
+    /// From `name` or `name=value`.
+    pub fn parse(text: &str, origin: &str) -> Self {
+        let (name, value) = text.split_once('=').map_or((text, None), |(name, value)| (name, Some(value.into())));
+        Self { name: name.trim().into(), value, origin: origin.into() }
+    }
+}
+
+/// A later one wins over an earlier one.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+enum Layer {
+    #[default]
+    Profile,
+    File,
+    Line,
+}
+
+static FLAGS: LazyLock<Command> = LazyLock::new(|| MountOptions::augment_args(Command::new("").no_binary_name(true)));
+
+fn own_flag(name: &str) -> Option<&'static Arg> {
+    FLAGS.get_arguments().find(|flag| flag.get_long() == Some(name))
+}
+
+fn meanings() -> impl Iterator<Item = (&'static str, Meaning)> {
+    let inert = [(inert::SWITCHES, true), (inert::VALUED, false), (inert::OPTIONS, false)];
+    let lists =
+        SPELLINGS.iter().copied().chain(inert.map(|(names, is_switch)| (names, Meaning::NoEffect { is_switch })));
+    let own = FLAGS.get_arguments().filter_map(Arg::get_long).map(|name| (name, Meaning::Flag(name)));
+    own.chain(lists.flat_map(|(names, meaning)| names.split_whitespace().map(move |name| (name, meaning))))
+}
+
+/// The name that a mistyped one most likely stands for.
+pub fn nearest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> &'a str {
+    let likeness = |other: &&str| {
+        (1e6 * strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &other.to_lowercase())) as u64
+    };
+    known.min_by_key(|other| std::cmp::Reverse(likeness(other))).unwrap_or_default()
+}
+
+fn meaning(name: &str) -> anyhow::Result<Meaning> {
+    let plain = name.replace('_', "-");
+    if plain.starts_with("x-") {
+        return Ok(Meaning::Silent);
+    }
+    let found = meanings().find(|(known, _)| *known == plain).map(|(_, meaning)| meaning);
+    found.with_context(|| {
+        let nearest = nearest(&plain, meanings().map(|(known, _)| known));
+        let nearest = if name.contains('_') { nearest.replace('-', "_") } else { nearest.into() };
+        format!("there is no setting {name:?}; the nearest is {nearest:?}")
+    })
+}
+
+fn takes_value(meaning: Meaning) -> bool {
+    match meaning {
+        Meaning::Flag(flag) => own_flag(flag).is_some_and(|flag| flag.get_action().takes_values()),
+        Meaning::Sets(..) | Meaning::Silent | Meaning::NoEffect { is_switch: true } => false,
+        _ => true,
+    }
+}
+
+#[derive(Default)]
+pub struct Translation {
+    flags: BTreeMap<&'static str, (Layer, Vec<String>)>,
+    inert: Vec<String>,
+    positionals: Vec<OsString>,
+    /// What the paths that are being added are relative to, if not to the current folder.
+    folder: Option<PathBuf>,
+}
+
+impl Translation {
+    /// `words` follow `feedfs mount`.
+    pub fn of_command_line(words: &[OsString]) -> anyhow::Result<Self> {
+        let (mut translation, mut words) = (Self::default(), words.iter().cloned());
+        while let Some(word) = words.next() {
+            let mut given = match word.to_str().unwrap_or("") {
+                "--" => {
+                    translation.positionals.extend(&mut words);
+                    break;
+                }
+                "-f" => Given::parse("foreground", ""),
+                "-d" => Given::parse("log-level=debug", ""),
+                // mount(8) passes these on to its helpers.
+                "-s" | "-n" | "-v" => continue,
+                text if text.starts_with("--") => Given::parse(&text[2..], ""),
+                "-o" => Given::parse("o", ""),
+                text if text.starts_with("-o") => Given::parse(&format!("o={}", text[2..].trim_start_matches('=')), ""),
+                text if text.starts_with('-') => bail!("there is no flag {text}; see `feedfs mount --help`"),
+                _ => {
+                    translation.positionals.push(word);
+                    continue;
+                }
+            };
+            if given.value.is_none() && takes_value(meaning(&given.name)?) {
+                let value = words.next().with_context(|| format!("{} needs a value", word.display()))?;
+                given.value = Some(value.into_string().map_err(|value| anyhow!("{value:?} is not UTF-8"))?);
+            }
+            translation.add(&given)?;
+        }
+        if let Some(path) = translation.take("config-file").map(PathBuf::from) {
+            translation.folder = Some(path.with_file_name(""));
+            file::read(&path)?.iter().try_for_each(|given| translation.add_to(Layer::File, given))?;
+        }
+        Ok(translation)
+    }
+
+    pub fn add(&mut self, given: &Given) -> anyhow::Result<()> {
+        self.add_to(Layer::Line, given)
+    }
+
+    fn add_to(&mut self, layer: Layer, given: &Given) -> anyhow::Result<()> {
+        let (Given { name, origin, .. }, value) = (given, given.value.as_deref());
+        let placed = |error: String| anyhow!(if origin.is_empty() { error } else { format!("{origin}: {error}") });
+        let named = |error: String| placed(format!("{name}: {error}"));
+        let flags = match meaning(name).map_err(|error| placed(error.to_string()))? {
+            Meaning::Flag(flag) if !takes_value(Meaning::Flag(flag)) => {
+                vec![(flag, values::switch(value).map_err(named)?.to_string())]
+            }
+            Meaning::Flag("profile") if let Some(flags) = value.and_then(spellings::profile) => {
+                return self.set(Layer::Profile, flags).map_err(named);
+            }
+            // s3fs writes classes in lower case.
+            Meaning::Flag("storage-class") if name.contains('_') => {
+                vec![("storage-class", value.unwrap_or("").to_uppercase())]
+            }
+            // gcsfuse writes the defaults out like this.
+            Meaning::Flag("uid" | "gid") if value == Some("-1") => return Ok(()),
+            Meaning::Flag(flag) if flag != "write-back" && value == Some("") => return Ok(()),
+            Meaning::Flag(flag) => vec![(flag, value.ok_or_else(|| named("it needs a value".into()))?.into())],
+            Meaning::Sets(flag, to) if values::switch(value).map_err(named)? => vec![(flag, to.into())],
+            Meaning::Converts(convert) => convert(value.unwrap_or("")).map_err(named)?,
+            Meaning::Options => {
+                let options = value.unwrap_or("").split(',').filter(|option| !option.trim().is_empty());
+                return options.into_iter().try_for_each(|option| self.add_to(layer, &Given::parse(option, origin)));
+            }
+            Meaning::Refused(advice) if value != Some("") => {
+                return Err(named(format!("feedfs cannot do this; {advice}")));
+            }
+            Meaning::Silent | Meaning::Sets(..) | Meaning::Refused(_) => return Ok(()),
+            Meaning::NoEffect { .. } => Vec::new(),
+        };
+        if flags.is_empty() && !self.inert.contains(name) {
+            self.inert.push(name.clone());
+        }
+        self.set(layer, flags).map_err(named)
+    }
+
+    fn set(&mut self, layer: Layer, flags: Flags) -> Result<(), String> {
+        for (name, mut value) in flags {
+            let flag = own_flag(name).filter(|flag| flag.get_action().takes_values());
+            if let Some(flag) = flag {
+                let is_path = flag.get_value_names().is_some_and(|names| ["FILE", "DIR"].contains(&names[0].as_str()));
+                value = if is_path { self.locate(&value) } else { value };
+                check(name, &value)?;
+            }
+            let (winner, values) = self.flags.entry(name).or_default();
+            let repeats = flag.is_some_and(|flag| matches!(flag.get_action(), ArgAction::Append));
+            if layer > *winner || (layer == *winner && !repeats) {
+                values.clear();
+            }
+            if layer >= *winner {
+                *winner = layer;
+                values.push(value);
+            }
+        }
+        Ok(())
+    }
+
+    /// No shell has seen a path in a file or after `-o`, so `~` is still there.
+    fn locate(&self, path: &str) -> String {
+        let located = match (Path::new(path).strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => self.folder.clone().unwrap_or_default().join(path),
+        };
+        located.to_string_lossy().into()
+    }
+
+    /// Removes a flag, and gives its value.
+    pub fn take(&mut self, flag: &str) -> Option<String> {
+        self.flags.remove(flag)?.1.pop()
+    }
+
+    /// The flags that are set.
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.flags
+            .keys()
+            .copied()
+            .map(|name| if [STAT_CACHE, TYPE_CACHE].contains(&name) { "index-size" } else { name })
+    }
+
+    /// Works out the flags that depend on several settings.
+    pub fn settle(&mut self) -> anyhow::Result<()> {
+        let layer = [STAT_CACHE, TYPE_CACHE]
+            .iter()
+            .filter_map(|name| self.flags.get(name))
+            .fold(Layer::File, |a, b| if b.0 > a { b.0 } else { a });
+        let [stat, kind] = [STAT_CACHE, TYPE_CACHE].map(|name| self.take(name).and_then(|mib| mib.parse::<i64>().ok()));
+        // One that is not given has gcsfuse's default.
+        let implied = match (stat.unwrap_or(34), kind.unwrap_or(4)) {
+            _ if stat.or(kind).is_none() => None,
+            (0, _) => Some((Layer::Line, "ttl", "0".into())),
+            (-1, _) | (_, -1) => Some((layer, "index-size", "-1".into())),
+            (stat, kind) => Some((layer, "index-size", format!("{}MiB", stat.saturating_add(kind)))),
+        };
+        implied.map_or(Ok(()), |(layer, flag, value)| self.set(layer, vec![(flag, value)])).map_err(anyhow::Error::msg)
+    }
+
+    /// The arguments for `feedfs mount`, and remarks for the user.
+    pub fn finish(mut self) -> anyhow::Result<(Vec<OsString>, Vec<String>)> {
+        self.settle()?;
+        let mut words = Vec::new();
+        for (name, value) in
+            self.flags.iter().flat_map(|(name, (_, values))| values.iter().map(move |value| (name, value)))
+        {
+            match takes_value(Meaning::Flag(name)) {
+                true => words.push(format!("--{name}={value}").into()),
+                false => words.extend((value == "true").then(|| format!("--{name}").into())),
+            }
+        }
+        words.extend(["--".into()].into_iter().chain(self.positionals));
+        let note = (!self.inert.is_empty())
+            .then(|| format!("these settings have no effect in feedfs: {}", self.inert.join(", ")));
+        Ok((words, note.into_iter().collect()))
+    }
+}
+
+/// Checks one value by itself, so that an error can say where it was written.
+fn check(flag: &str, value: &str) -> Result<(), String> {
+    let Err(error) = FLAGS.clone().try_get_matches_from([format!("--{flag}={value}")]) else { return Ok(()) };
+    let choices =
+        error.get(clap::error::ContextKind::ValidValue).map(|choices| format!("{value:?} is not one of {choices}"));
+    Err(choices
+        .or(std::error::Error::source(&error).map(ToString::to_string))
+        .unwrap_or(format!("{value:?} is not valid")))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    fn translated(line: &str) -> String {
+        let words: Vec<_> = line.split(' ').map(OsString::from).collect();
+        match Translation::of_command_line(&words).and_then(Translation::finish) {
+            Ok((words, _)) => words.join(" ".as_ref()).into_string().unwrap(),
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn other_tools_spellings_become_flags() {
+        let cases = [
+            ("--implicit-dirs --metadata-cache-ttl-secs -1 gs://b d", "--ttl=-1 -- gs://b d"),
+            ("--ttl 5 --profile aiml-serving", "--cache-file-for-range-read --index-size=-1 --ttl=5 --"),
+            ("--profile work --anonymous-access=false", "--profile=work --"),
+            ("--stat-cache-max-size-mb=100 --stat-cache-ttl 1h30m", "--index-size=104MiB --ttl=5400 --"),
+            ("--stat-cache-max-size-mb=0 --ttl -1", "--ttl=0 --"),
+            (
+                "-o rw,_netdev,endpoint=eu-west-1,url=http://h -oro",
+                "--endpoint-url=http://h --read-only --region=eu-west-1 --",
+            ),
+            (
+                "-o umask=0027,use_sse=kmsid:a:b,storage_class=standard_ia",
+                "--dir-mode=750 --file-mode=750 --sse-kms-key-id=a:b --storage-class=STANDARD_IA --",
+            ),
+            ("-o use_cahce=/x", "there is no setting \"use_cahce\"; the nearest is \"use_cache\""),
+            ("--prefetch some", "prefetch: \"some\" is not one of auto, off"),
+            ("--ttl", "--ttl needs a value"),
+        ];
+        for (line, expected) in cases {
+            assert_eq!(translated(line), expected);
+        }
+        assert!(translated("-o use_sse=custom:/keys").contains("cannot encrypt"));
+    }
+
+    #[test]
+    fn each_name_has_one_meaning() {
+        let mut seen = std::collections::HashSet::new();
+        for (name, meaning) in meanings() {
+            assert!(seen.insert(name), "{name}");
+            assert!(
+                !matches!(meaning, Meaning::Flag(flag) | Meaning::Sets(flag, _) if own_flag(flag).is_none()),
+                "{name}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_manual_lists_every_flag() {
+        let manual = include_str!("../../../../docs/settings.md");
+        for flag in FLAGS.get_arguments().filter_map(Arg::get_long) {
+            assert!(manual.contains(&format!("`--{flag}`")) || manual.contains(&format!("`--{flag} ")), "{flag}");
+        }
+    }
+
+    fn name() -> impl Strategy<Value = &'static str> {
+        prop::sample::select(meanings().map(|(name, _)| name).collect::<Vec<_>>())
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn whatever_is_accepted_is_valid(settings in prop::collection::vec((name(), "(-?[0-9]{1,20}|true|[ -~é]{0,6})"), 0..4)) {
+            let mut translation = Translation::default();
+            for (name, value) in settings {
+                let _ = translation.add(&Given { name: name.into(), value: Some(value), origin: String::new() });
+            }
+            if let Ok((words, _)) = translation.finish() {
+                prop_assert!(FLAGS.clone().try_get_matches_from(words).is_ok());
+            }
+        }
+
+        #[test]
+        fn any_file_gives_settings_or_its_name(text in "([a-c]{1,2}|: |\n|  |- |[\\[\\]{}&*?,\"#|\t]){0,30}") {
+            if let Err(error) = file::parse(&text, "my.yaml") {
+                prop_assert!(error.to_string().contains("my.yaml"));
+            }
+        }
+    }
+}

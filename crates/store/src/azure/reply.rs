@@ -1,0 +1,132 @@
+//! Azure Blob Storage's replies.
+
+use http::{HeaderMap, StatusCode, header};
+use percent_encoding::percent_decode_str;
+
+use super::{LINK, WRITE_ID};
+use crate::web::reply::{self, Element, date, elements, http_date, malformed, text, unescape, unquoted};
+use crate::web::text::link;
+use crate::{Algorithm, Checksum, Head, Item, Meta, Page, Result, Stored};
+
+/// Tiers with a retrieval fee. https://learn.microsoft.com/azure/storage/blobs/access-tiers-overview
+const SURCHARGED: [&str; 3] = ["Cool", "Cold", "Archive"];
+
+/// With a hierarchical namespace, a folder is also an empty blob. That gives None.
+pub fn head(headers: &HeaderMap) -> Result<Option<Head>> {
+    let size = reply::size(headers)?;
+    let meta = Meta {
+        size,
+        modified: date(headers, header::LAST_MODIFIED).unwrap_or(0),
+        version: reply::etag(headers)?,
+        surcharged: text(headers, "x-ms-access-tier").is_some_and(|tier| SURCHARGED.contains(&tier)),
+        link: link(size, headers.get(LINK).map(|link| link.as_bytes())),
+    };
+    let head =
+        Head { meta, write_id: text(headers, WRITE_ID).map(Into::into), checksum: checksum(StatusCode::OK, headers) };
+    Ok((text(headers, "x-ms-meta-hdi_isfolder") != Some("true")).then_some(head))
+}
+
+/// https://learn.microsoft.com/rest/api/storageservices/get-blob#response-headers
+pub fn checksum(status: StatusCode, headers: &HeaderMap) -> Option<Checksum> {
+    let name = if status == StatusCode::PARTIAL_CONTENT { "x-ms-blob-content-md5" } else { "content-md5" };
+    Checksum::parse(Algorithm::Md5, text(headers, name)?)
+}
+
+pub fn stored(headers: &HeaderMap) -> Result<Stored> {
+    Ok(Stored { version: reply::etag(headers)?, modified: date(headers, header::LAST_MODIFIED).unwrap_or(0) })
+}
+
+#[derive(Default)]
+struct Fields<'a> {
+    name: Option<String>,
+    size: &'a str,
+    modified: &'a str,
+    etag: &'a str,
+    tier: &'a str,
+    link: &'a str,
+    is_folder: bool,
+}
+
+impl Fields<'_> {
+    fn blob(self) -> Result<Item> {
+        let key = self.name.ok_or_else(|| malformed("a blob has no name"))?;
+        if self.is_folder {
+            return Ok(Item { key: format!("{}/", key.trim_end_matches('/')), meta: None });
+        }
+        let size = self.size.parse().map_err(|_| malformed("a blob has no size"))?;
+        let meta = Meta {
+            size,
+            modified: http_date(self.modified).unwrap_or(0),
+            version: unquoted(&unescape(self.etag)?),
+            surcharged: SURCHARGED.contains(&self.tier),
+            link: link(size, Some(unescape(self.link)?.as_bytes())),
+        };
+        Ok(Item { key, meta: Some(meta) })
+    }
+}
+
+/// https://learn.microsoft.com/rest/api/storageservices/list-blobs
+pub fn page(body: &[u8]) -> Result<Page> {
+    let (mut blobs, mut prefixes, mut fields) = (Vec::new(), Vec::new(), Fields::default());
+    let (mut next, mut whole, mut described) = (None, false, false);
+    elements(body, |Element { name, opening_tag, content }| {
+        match name {
+            // A user's metadata follows the properties, and may have any of their names.
+            "Name" if fields.name.is_none() => {
+                let name = unescape(content)?;
+                let is_encoded = opening_tag.contains("Encoded=\"true\"");
+                let decoded =
+                    if is_encoded { percent_decode_str(&name).decode_utf8().map_err(malformed)? } else { name.clone() };
+                fields.name = Some(decoded.into());
+            }
+            "Content-Length" => fields.size = content,
+            "Last-Modified" => fields.modified = content,
+            "Etag" if !described => fields.etag = content,
+            "AccessTier" if !described => fields.tier = content,
+            "Properties" => described = true,
+            "hdi_isfolder" => fields.is_folder = content == "true",
+            crate::LINK => fields.link = content,
+            "Blob" | "BlobPrefix" if opening_tag.is_empty() => {
+                fields.is_folder |= name == "BlobPrefix";
+                let key = fields.name.clone().filter(|_| name == "BlobPrefix");
+                let item = std::mem::take(&mut fields).blob()?;
+                described = false;
+                match key {
+                    Some(key) => prefixes.push(Item { key, meta: None }),
+                    None => blobs.push(item),
+                }
+            }
+            "NextMarker" if fields.name.is_none() && !content.is_empty() => next = Some(unescape(content)?.into()),
+            "EnumerationResults" => whole = true,
+            _ => {}
+        }
+        Ok(())
+    })?;
+    if !whole {
+        return Err(malformed("the listing is incomplete"));
+    }
+    let mut page = reply::page(blobs, prefixes, next);
+    page.items.dedup_by(|a, b| a.key == b.key);
+    Ok(page)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn encoded_names_folders_and_confusing_metadata_are_understood() {
+        let properties = "<Properties><Etag>0x1</Etag><Content-Length>0</Content-Length></Properties>";
+        let xml = format!(
+            "\u{feff}<?xml version=\"1.0\"?><EnumerationResults><Blobs>\
+             <Blob><Name Encoded=\"true\">a%EF%BF%BE</Name>{properties}</Blob>\
+             <Blob><Name>b%20</Name>{properties}<Metadata><Name>x</Name><Etag>y</Etag><Blob>z</Blob></Metadata></Blob>\
+             <Blob><Name>c</Name>{properties}<Metadata><hdi_isfolder>true</hdi_isfolder></Metadata></Blob>\
+             <BlobPrefix><Name>c/</Name></BlobPrefix></Blobs><NextMarker/></EnumerationResults>"
+        );
+        let page = page(xml.as_bytes()).unwrap();
+        assert_eq!(page.items.iter().map(|item| &item.key).collect::<Vec<_>>(), ["a\u{fffe}", "b%20", "c/"]);
+        assert_eq!(page.items[1].meta.as_ref().unwrap().version.0, "0x1");
+        assert_eq!(page.next, None);
+    }
+}

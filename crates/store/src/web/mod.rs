@@ -1,0 +1,165 @@
+//! What the three clouds share: an HTTP client, credentials that renew themselves, and distrust of replies.
+
+mod credentials;
+pub mod reply;
+pub mod text;
+
+use std::time::Duration;
+
+use http::request::Builder;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
+use reqsign_command_execute_tokio::TokioCommandExecute;
+use reqsign_core::{Context, SignRequest, StaticEnv};
+use reqsign_crypto_rustcrypto::RustCryptoProvider;
+use reqsign_file_read_tokio::TokioFileRead;
+use reqsign_http_send_reqwest::ReqwestHttpSend;
+use reqwest::{Certificate, Client, ClientBuilder, Response, Url};
+
+pub use self::credentials::{Credentials, Expiring, unloadable};
+use crate::error::root_cause;
+use crate::{Error, ListFrom, ListRequest, Options, Payload, Result, Store};
+
+const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const PATH: &AsciiSet = &UNRESERVED.remove(b'/');
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+pub const LONGEST_KEY: usize = 1024;
+
+/// As a query's value, or as one segment of a path.
+pub fn escape(text: &str) -> PercentEncode<'_> {
+    utf8_percent_encode(text, UNRESERVED)
+}
+
+pub fn escape_path(key: &str) -> PercentEncode<'_> {
+    utf8_percent_encode(key, PATH)
+}
+
+/// A request and its body.
+pub type Outgoing = (Builder, reqwest::Body);
+
+pub fn bare(request: Builder) -> Outgoing {
+    (request, Vec::new().into())
+}
+
+pub fn whole(request: Builder, body: String) -> Outgoing {
+    (request.header(http::header::CONTENT_LENGTH, body.len()), body.into())
+}
+
+pub fn streamed(request: Builder, payload: &Payload) -> Outgoing {
+    (request.header(http::header::CONTENT_LENGTH, payload.length()), reqwest::Body::wrap_stream(payload.chunks()))
+}
+
+fn client(options: &Options, tune: impl FnOnce(ClientBuilder) -> ClientBuilder) -> Result<Client> {
+    let mut builder = tune(Client::builder().user_agent(concat!("feedfs/", env!("CARGO_PKG_VERSION"))));
+    if let Some(path) = options.ca_bundle.clone().or_else(|| options.variable(&["AWS_CA_BUNDLE"]).map(Into::into)) {
+        let unusable = |cause: String| Error::Refused(format!("cannot use the CA bundle {}: {cause}", path.display()));
+        let pem = std::fs::read(&path).map_err(|error| unusable(error.to_string()))?;
+        let roots = Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
+        builder = builder.tls_certs_merge(roots.ok_or_else(|| unusable("it holds no PEM certificate".into()))?);
+    }
+    if let Some(url) = &options.proxy {
+        let proxy = reqwest::Proxy::all(url)
+            .map_err(|_| Error::Refused("the proxy must be a URL such as http://host:3128".into()))?;
+        builder = builder.proxy(proxy.no_proxy(reqwest::NoProxy::from_env()));
+    }
+    builder.build().map_err(|error| Error::Refused(format!("cannot set up HTTP: {}", root_cause(&error))))
+}
+
+/// What providers of credentials may read, run and ask.
+pub fn context(options: &Options) -> Result<Context> {
+    let http = client(options, |client| client.connect_timeout(Duration::from_secs(2)).timeout(PROBE_TIMEOUT))?;
+    let home_dir = options.variable(&["HOME"]).map(Into::into).or_else(std::env::home_dir);
+    Ok(Context::new()
+        .with_env(StaticEnv { home_dir, envs: options.environment.clone() })
+        .with_file_read(TokioFileRead)
+        .with_command_execute(TokioCommandExecute)
+        .with_http_send(ReqwestHttpSend::new(http))
+        .with_crypto(RustCryptoProvider::new()))
+}
+
+/// Signs and sends requests.
+pub struct Caller<C> {
+    client: Client,
+    /// None for anonymous access.
+    credentials: Option<Credentials<C>>,
+}
+
+impl<C: Expiring> Caller<C> {
+    pub fn new(options: &Options, credentials: Option<Credentials<C>>) -> Result<Self> {
+        let client = client(options, |client| {
+            // S3 closes idle connections after about 20 s, and a request that meets the close is lost.
+            let client = client.pool_idle_timeout(Duration::from_secs(15)).connect_timeout(CONNECT_TIMEOUT);
+            client.redirect(reqwest::redirect::Policy::none())
+        })?;
+        Ok(Self { client, credentials })
+    }
+
+    pub async fn send(&self, signer: &impl SignRequest<Credential = C>, (request, body): Outgoing) -> Result<Response> {
+        let invalid =
+            |error: &dyn std::error::Error| Error::Refused(format!("cannot form the request: {}", root_cause(error)));
+        let (mut parts, body) = request.body(body).map_err(|error| invalid(&error))?.into_parts();
+        // A signed URL may hold a secret, so only this one is ever shown.
+        let unsigned = parts.uri.clone();
+        if let Some(credentials) = &self.credentials {
+            credentials.sign(signer, &mut parts).await?;
+        }
+        let request = reqwest::Request::try_from(http::Request::from_parts(parts, body));
+        let request = request.map_err(|error| invalid(&error.without_url()))?;
+        if request.url().path() != unsigned.path() {
+            return Err(Error::Refused(format!("{} cannot be sent without becoming another key", unsigned.path())));
+        }
+        self.client.execute(request).await.map_err(|error| {
+            let (host, cause) = (unsigned.authority().map_or("", |at| at.as_str()), root_cause(&error.without_url()));
+            match cause.contains("certificate") {
+                true => Error::Refused(format!("{host} is not trusted: {cause}; pass its CA with --ca-bundle")),
+                false => {
+                    Error::Transient(format!("cannot reach {host}: {cause}; check --endpoint-url and the network"))
+                }
+            }
+        })
+    }
+
+    /// `url`, with the query that `token` takes from the credentials.
+    pub fn authorized_url(&self, url: &str, token: impl FnOnce(C) -> Option<String>) -> String {
+        let query = self.credentials.as_ref().and_then(|credentials| token(credentials.current()));
+        query.map_or(url.into(), |query| format!("{url}?{query}"))
+    }
+
+    /// The store has turned the token down. Returns whether the next request may have a better one.
+    pub fn expire(&self) -> bool {
+        self.credentials.as_ref().is_some_and(Credentials::expire)
+    }
+}
+
+/// Proves that `prefix` can be listed, which is all that credentials for one prefix allow.
+pub async fn probe(store: &impl Store, prefix: &str) -> Result<()> {
+    let request = ListRequest { prefix: prefix.into(), deep: false, from: ListFrom::Start, limit: 1 };
+    let mut pauses = [100, 300, 600].into_iter();
+    loop {
+        let outcome = tokio::time::timeout(PROBE_TIMEOUT, store.list(&request))
+            .await
+            .map_err(|_| Error::Transient("the store did not answer; check --endpoint-url and the network".into()))?;
+        match (outcome, pauses.next()) {
+            (Err(error), Some(pause)) if error.is_retryable() => tokio::time::sleep(Duration::from_millis(pause)).await,
+            (outcome, _) => return outcome.map(drop),
+        }
+    }
+}
+
+pub fn parse_endpoint(text: &str) -> Result<Url> {
+    let usable = |url: &Url| {
+        matches!(url.scheme(), "http" | "https")
+            && url.username().is_empty()
+            && url.password().is_none()
+            && url.query().or(url.fragment()).is_none()
+    };
+    // The text is not repeated, because it may hold a password.
+    let advice = "the endpoint must be a URL such as https://host:9000, with no user name or query";
+    Url::parse(text).ok().filter(usable).ok_or_else(|| Error::Refused(advice.into()))
+}
+
+/// A setting that is meant for another cloud is an error, since it may be asking for protection.
+pub fn refuse_foreign(cloud: &str, flags: &[(&str, bool)]) -> Result<()> {
+    let given = flags.iter().find(|(_, is_given)| *is_given);
+    given.map_or(Ok(()), |(flag, _)| Err(Error::Refused(format!("{flag} does not apply to {cloud}; leave it out"))))
+}
