@@ -88,6 +88,10 @@ pub struct Requests {
 }
 
 impl Requests {
+    pub fn total(&self) -> u64 {
+        self.lists + self.heads + self.gets + self.writes
+    }
+
     pub fn cost(&self, prices: &Prices) -> f64 {
         prices.of_requests(self.heads + self.gets, self.lists + self.writes)
     }

@@ -27,6 +27,10 @@ impl OwnMount {
         Ok(command)
     }
 
+    pub fn cache(&self) -> PathBuf {
+        self.path.with_file_name("cache")
+    }
+
     /// The mountpoint and the cache go in a new folder in `scratch`.
     pub fn start(mut command: Command, scratch: &Path) -> anyhow::Result<Self> {
         let folder = tempfile::Builder::new().prefix("feedfs-").tempdir_in(scratch)?;

@@ -1,5 +1,7 @@
 //! The commands. Each parses, calls and prints.
 
+mod advise;
+mod bench;
 mod cache;
 mod child;
 mod demo;
@@ -35,6 +37,10 @@ enum Command {
     Warm(warm::Warm),
     /// Copy a bucket to plain local files. A rerun fetches only what is missing or changed
     Stage(Box<stage::Stage>),
+    /// Emulate training on folders or buckets, and see whether the accelerators would wait
+    Bench(Box<bench::Bench>),
+    /// Mount or stage? How much cache? How long will it take, and what will it cost?
+    Advise(Box<advise::Advise>),
     /// Show or clear a cache folder, and list the files that are kept for recovery
     Cache(cache::Cache),
     /// Run the Kubernetes node plugin. The Helm chart starts it
@@ -80,6 +86,8 @@ pub fn run() -> anyhow::Result<ExitCode> {
         Command::Status(status) => status.run()?,
         Command::Warm(warm) => warm.run(own)?,
         Command::Stage(stage) => stage.run(own)?,
+        Command::Bench(bench) => bench.run(own)?,
+        Command::Advise(advise) => advise.run(own)?,
         Command::Cache(cache) => cache.run()?,
         Command::Csi(csi) => csi.run()?,
         Command::Completions { shell } => {
@@ -94,4 +102,14 @@ pub fn run() -> anyhow::Result<ExitCode> {
 
 fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().si().to_string()
+}
+
+/// The first column is aligned left, and the others right.
+fn table(rows: &[Vec<String>]) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let cell = |(column, text): (usize, &String)| match column {
+        0 => format!("{:1$}", text.replace(char::is_control, "?"), width(0)),
+        _ => format!("  {text:>0$}", width(column)),
+    };
+    rows.iter().map(|row| row.iter().enumerate().map(cell).collect::<String>().trim_end().to_owned() + "\n").collect()
 }

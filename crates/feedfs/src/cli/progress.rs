@@ -1,9 +1,12 @@
 //! Shows how far a transfer has come: a bar on a terminal, and a line now and then elsewhere.
 
 use std::io::IsTerminal;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
+use feedfs_bench::Control;
 use feedfs_core::prefetch::Progress;
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -38,7 +41,7 @@ impl Meter {
         self.show_as(summary(progress), progress.bytes_done, progress.bytes);
     }
 
-    pub fn show_as(&mut self, words: String, bytes_done: u64, bytes: u64) {
+    fn show_as(&mut self, words: String, bytes_done: u64, bytes: u64) {
         self.bar.set_length(bytes);
         self.bar.set_position(bytes_done);
         if !std::io::stderr().is_terminal() && self.last_line.elapsed() >= PLAIN_LINE_EVERY {
@@ -47,4 +50,19 @@ impl Meter {
         }
         self.bar.set_message(words);
     }
+}
+
+/// Shows the progress of `work` while it runs.
+pub fn watching<T>(title: &str, control: &Control, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    let (mut meter, (running, ended)) = (Meter::new()?, mpsc::channel::<()>());
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            while ended.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout) {
+                let words = format!("{title}: {}", control.doing.lock());
+                meter.show_as(words, control.bytes_done.load(Relaxed), control.bytes.load(Relaxed));
+            }
+        });
+        let _running = running;
+        work()
+    })
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use feedfs_core::status::{Dataset, Waits};
-use feedfs_store::{Scheme, Source};
 use indicatif::{HumanCount, HumanDuration};
 use serde::Serialize;
 
@@ -79,7 +78,7 @@ impl Status {
     }
 
     fn price(&self, report: Report) -> Priced {
-        let prices = self.prices.of(report.source.parse().map_or(Scheme::File, |source: Source| source.scheme));
+        let prices = self.prices.of(&report.source);
         let (cost, renewals) = (report.status.requests.cost(&prices), report.status.requests.renewal_cost(&prices));
         let is_worth_it = renewals > cost / 2.0 && renewals > NOTABLE_USD_PER_SECOND * report.uptime_seconds;
         let suggested_ttl_seconds = report.ttl_seconds.filter(|_| is_worth_it).map(|ttl| SUGGESTED_TTL.max(ttl * 10.0));

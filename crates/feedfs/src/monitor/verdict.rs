@@ -9,8 +9,7 @@ const HARMFUL: f64 = 0.6;
 
 /// Whether more than a fifth of the requests had to be repeated.
 pub fn is_failing(before: &Status, now: &Status) -> bool {
-    let sent = |Status { requests, .. }: &Status| requests.gets + requests.heads + requests.lists + requests.writes;
-    5 * (now.requests.retries - before.requests.retries) > sent(now) - sent(before)
+    5 * (now.requests.retries - before.requests.retries) > now.requests.total() - before.requests.total()
 }
 
 pub fn judge(before: &Status, now: &Status, seconds: f64) -> String {

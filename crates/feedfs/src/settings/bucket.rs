@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use clap::ValueEnum;
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args, Command, ValueEnum};
 use feedfs_store::{Options, Scheme, Source};
 
 use super::passwords;
@@ -61,6 +62,21 @@ enum Addressing {
 }
 
 impl BucketOptions {
+    /// Those of these flags that a command line has, for passing on to another command.
+    pub fn as_typed(matches: &ArgMatches) -> Vec<String> {
+        let word = |flag: &clap::Arg| {
+            let (id, name) = (flag.get_id().as_str(), flag.get_long()?);
+            let value =
+                matches.get_raw(id).filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine))?.next()?;
+            Some(if flag.get_action().takes_values() {
+                format!("--{name}={}", value.display())
+            } else {
+                format!("--{name}")
+            })
+        };
+        Self::augment_args(Command::new("")).get_arguments().filter_map(word).collect()
+    }
+
     /// What a second store shares with the first: the way out of this machine.
     pub fn network(&self) -> anyhow::Result<Options> {
         let variables =

@@ -1,7 +1,7 @@
 //! The flags that override list prices.
 
 use feedfs_core::prices::Prices;
-use feedfs_store::Scheme;
+use feedfs_store::{Scheme, Source};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Prices, in US dollars [default: the cloud's list prices of 2026]")]
@@ -15,8 +15,8 @@ pub struct PriceOptions {
 }
 
 impl PriceOptions {
-    pub fn of(&self, scheme: Scheme) -> Prices {
-        let list = Prices::list(scheme);
+    pub fn of(&self, source: &str) -> Prices {
+        let list = Prices::list(source.parse().map_or(Scheme::File, |source: Source| source.scheme));
         Prices {
             thousand_reads: self.read_price.unwrap_or(list.thousand_reads),
             thousand_writes: self.write_price.unwrap_or(list.thousand_writes),

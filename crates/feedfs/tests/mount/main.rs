@@ -1,5 +1,6 @@
 //! The real program, on real mounts.
 
+mod bench;
 mod commands;
 mod conformance;
 mod credentials;
