@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 BIN = Path(os.environ.get("FEEDFS_BIN", Path(__file__).parent.parent / "target" / "release"))
 CLOUD = {"latency_ms": 30.0, "connection_mbps": 90.0}
@@ -17,7 +18,7 @@ KEY, SECRET = "made-up-key", "made-up-secret"
 @dataclass
 class Bucket:
     endpoint: str
-    link: dict[str, float]
+    link: dict[str, Any]
 
     def _call(self, method: str, path: str, body: str | None = None) -> bytes:
         connection = http.client.HTTPConnection(self.endpoint.removeprefix("http://"))
@@ -27,7 +28,7 @@ class Bucket:
             raise RuntimeError(reply.read().decode())
         return reply.read()
 
-    def set_link(self, link: dict[str, float]) -> None:
+    def set_link(self, link: dict[str, Any]) -> None:
         self._call("PUT", "/_sim/link", json.dumps(link))
 
     def counters(self) -> dict[str, int]:
@@ -53,7 +54,7 @@ class Bucket:
 
 
 @contextmanager
-def serve(datasets: list[str], copy_to: Path | None = None, **link: float) -> Iterator[Bucket]:
+def serve(datasets: list[str], copy_to: Path | None = None, **link: Any) -> Iterator[Bucket]:
     command = [str(BIN / "feedfs-sim"), *datasets, f"--key={KEY}:{SECRET}", *(["--copy-to", str(copy_to)] if copy_to else [])]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout

@@ -70,4 +70,4 @@ def renewal(run: Run) -> None:
     run.record(f"{work}, single checks per read", "feedfs", counted["heads"] / (3 * len(keys)))
 
 
-SCENARIOS = [listing, million, ten_million, renewal]
+SCENARIOS = [listing, million, renewal]

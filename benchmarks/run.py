@@ -7,20 +7,26 @@ import sys
 import tempfile
 from pathlib import Path
 
+import accuracy
+import cluster
+import endurance
+import experiments
 import names
 import reading
+import staging
 import tools
 import training
 import writing
 from results import Run
 
-MODULES = (reading, training, names, writing)
-SCENARIOS = {scenario.__name__: scenario for module in MODULES for scenario in module.SCENARIOS}
+MODULES = (reading, training, names, writing, staging, experiments, cluster, accuracy, endurance)
+USUAL = {scenario.__name__: scenario for module in MODULES for scenario in module.SCENARIOS}
+SCENARIOS = USUAL | {scenario.__name__: scenario for scenario in (*endurance.LONG, names.ten_million)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"of {', '.join(SCENARIOS)} (default: all)")
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"of {', '.join(SCENARIOS)} (default: up to faults)")
     parser.add_argument("--peers", default=",".join(dict.fromkeys(tools.MOUNTS + tools.COPIERS)), help="a comma list")
     parser.add_argument("--scratch", help="a folder on the disk to measure (default: the temporary folder)")
     arguments = parser.parse_args()
@@ -36,7 +42,7 @@ def main() -> None:
         print(f"{peer}: {tools.version(peer) if peer in peers else 'NOT FOUND, left out'}", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="feedfs-benchmark-", dir=arguments.scratch) as scratch:
         run = Run(Path(scratch), peers)
-        for name in arguments.scenarios or SCENARIOS:
+        for name in arguments.scenarios or USUAL:
             SCENARIOS[name](run)
             run.clear()
     run.record("Peak daemon memory, MB", "feedfs", run.peak_memory / 1e6)

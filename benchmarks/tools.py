@@ -12,7 +12,7 @@ from pathlib import Path
 from bucket import BIN, KEY, SECRET, Bucket
 
 MOUNTS = ["mount-s3", "gcsfuse", "rclone", "s3fs"]
-COPIERS = ["s5cmd", "rclone"]
+COPIERS = ["s5cmd", "rclone", "aws"]
 READ_ONLY = {"mount-s3": "--read-only", "gcsfuse": "-o ro", "rclone": "--read-only", "s3fs": "-o ro"}
 WRITABLE = {
     "mount-s3": "--allow-overwrite --allow-delete",
@@ -68,11 +68,18 @@ def mount_command(tool: str, url: str, at: Path, cache: Path, cache_mib: int | N
     return [program, *(word.replace("CACHE", str(cache)) if word != "AT" else str(at) for word in flags.split())]
 
 
-def copy_command(tool: str, url: str, to: Path) -> list[str]:
-    if tool == "s5cmd":
-        return ["s5cmd", "--endpoint-url", url, "--log", "error", "cp", "s3://sim/*", f"{to}/"]
-    flags = "--transfers 256 --checkers 256 --fast-list --inplace --use-server-modtime --no-check-dest"
-    return ["rclone", "copy", ":s3:sim", str(to), *flags.split(), "--s3-no-head-object", "--ignore-checksum", "-q"]
+def copy_command(tool: str, url: str, folder: str, to: Path, checks: bool) -> list[str]:
+    """rclone checks MD5s if it is asked to, feedfs wherever there are any, and the others never."""
+    rclone = "--transfers 256 --checkers 256 --fast-list --inplace --use-server-modtime --no-check-dest -q"
+    rclone += " --s3-no-head-object"
+    flags = {
+        "feedfs": f"stage s3://sim/{folder} TO --endpoint-url {url}",
+        "s5cmd": f"--endpoint-url {url} --log error cp --concurrency 16 s3://sim/{folder}* TO",
+        "rclone": f"copy :s3:sim/{folder} TO {rclone} {'' if checks else '--ignore-checksum'}",
+        "aws": f"s3 cp --recursive --quiet s3://sim/{folder} TO --endpoint-url {url}",
+    }[tool]
+    program = str(BIN / "feedfs") if tool == "feedfs" else tool
+    return [program, *(f"{to}/" if word == "TO" else word for word in flags.split())]
 
 
 def version(tool: str) -> str:

@@ -5,10 +5,10 @@ import subprocess
 import time
 from statistics import mean
 
-import tools
 from bucket import BIN, serve
 from readers import drop_page_cache, epoch, header, keys_below, paced, shuffled, streamed, whole, with_label
 from results import Run
+from staging import copy
 
 IMAGES = "train/class{100}/img{200}.jpg=110KB"
 IMAGE_KEYS = [f"train/class{folder:02}/img{file:03}.jpg" for folder in range(100) for file in range(200)]
@@ -32,13 +32,10 @@ def first(run: Run) -> None:
                 run.record(work, tool, done.files_per_second)
         work = "Only copying them, beside the feedfs epoch (files/s)"
         run.record(work, "feedfs", run.rows["First epoch of 20,000 x 110 KB, without a listing (files/s)"]["feedfs"])
-        for tool in (tool for tool in tools.COPIERS if tool in run.peers):
-            began = time.monotonic()
-            command = tools.copy_command(tool, bucket.endpoint, run.scratch / tool)
-            subprocess.run(command, env=tools.environment(bucket, run.scratch), check=True)
-            run.record(work, tool, len(IMAGE_KEYS) / (time.monotonic() - began))
-            assert keys_below(run.scratch / tool) == IMAGE_KEYS
-            drop_page_cache()
+        for tool in (tool for tool in ("s5cmd", "rclone") if tool in run.peers):
+            files, _, seconds = copy(run, tool, bucket)
+            assert files == len(IMAGE_KEYS)
+            run.record(work, tool, files / seconds)
 
 
 def compute(run: Run) -> None:
