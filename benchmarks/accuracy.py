@@ -109,7 +109,10 @@ def watching(run: Run) -> None:
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     scraper = f"import time, urllib.request as r\nwhile r.urlopen('http://{address}/metrics').read(): time.sleep(1)"
-    with serve(["train/{4000}.jpg=110KB"]) as bucket, run.mount("feedfs", bucket, [f"--metrics-address={address}"]) as root:
+    with (
+        serve(["train/{4000}.jpg=110KB"]) as bucket,
+        run.mount("feedfs", bucket, [f"--metrics-address={address}"]) as root,
+    ):
         keys, ratios = keys_below(root), []
         fill(bucket, root, keys)
         commands = [[str(BIN / "feedfs"), "status", "--watch", str(root)], [sys.executable, "-c", scraper]]

@@ -55,7 +55,12 @@ class Bucket:
 
 @contextmanager
 def serve(datasets: list[str], copy_to: Path | None = None, **link: Any) -> Iterator[Bucket]:
-    command = [str(BIN / "feedfs-sim"), *datasets, f"--key={KEY}:{SECRET}", *(["--copy-to", str(copy_to)] if copy_to else [])]
+    command = [
+        str(BIN / "feedfs-sim"),
+        *datasets,
+        f"--key={KEY}:{SECRET}",
+        *(["--copy-to", str(copy_to)] if copy_to else []),
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         bucket = Bucket(process.stdout.readline().strip(), CLOUD | link)

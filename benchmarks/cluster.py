@@ -72,7 +72,9 @@ def node(run: Run, bucket: Bucket, ports: list[int], name: str, flags: list[str]
     inside = ["unshare", "--net", "--pid", "--fork", "--kill-child", "sh", "-c"]
     mount = [BIN / "feedfs", "mount", "s3://sim", at, "--foreground", "--cache-dir", cache, *tools.FOREVER, *flags]
     script, environment = f'ip link set lo up; {relays} sleep 0.3; exec "$@"', tools.environment(bucket, run.scratch)
-    with running(*inside, script, "sh", *mount, "--endpoint-url", bucket.endpoint, cwd=run.scratch, env=environment) as daemon:
+    with running(
+        *inside, script, "sh", *mount, "--endpoint-url", bucket.endpoint, cwd=run.scratch, env=environment
+    ) as daemon:
         try:
             while not at.is_mount():
                 assert daemon.poll() is None

@@ -38,7 +38,9 @@ def faults(run: Run) -> None:
             with run.mount("feedfs", bucket, []) as root:
                 bucket.set_link(link)
                 seconds.append(epoch(root, keys, checked(run, root)).seconds)
-    run.record("First epoch with 5% throttled, 5% cut, 0.5% stalled, time ÷ a clean one's", "feedfs", seconds[1] / seconds[0])
+    run.record(
+        "First epoch with 5% throttled, 5% cut, 0.5% stalled, time ÷ a clean one's", "feedfs", seconds[1] / seconds[0]
+    )
 
 
 def outage(run: Run) -> None:
@@ -65,7 +67,7 @@ def outage(run: Run) -> None:
 
 def kills(run: Run) -> None:
     """No file whose close returned is lost, no torn one is published, and the cache never lies."""
-    chance, closed = random.Random(1), []
+    chance, closed = random.Random(1), list[int]()
 
     def content(number: int) -> bytes:
         return random.Random(number).randbytes(9_000_000 if number % 40 == 0 else 20_000)
@@ -95,9 +97,16 @@ def crowds(run: Run) -> None:
     with serve(["small/{10000}=110KB", "large/{500}=500MB"]) as bucket, memory_limit(2 * MEMORY_CAP):
         keys = [f"small/{file:04}" for file in range(10_000)]
         with tools.mount("feedfs", bucket, run.scratch, []) as mount:
-            run.record("256 readers, cold (files/s)", "feedfs", epoch(mount.path, shuffled(keys, 1), workers=256).files_per_second)
+            run.record(
+                "256 readers, cold (files/s)",
+                "feedfs",
+                epoch(mount.path, shuffled(keys, 1), workers=256).files_per_second,
+            )
             run.record("256 readers, peak daemon MB", "feedfs", mount.memory() / 1e6)
-        for work, paths in (("10,000 open files", keys), ("500 open files of 500 MB", [f"large/{n:03}" for n in range(500)])):
+        for work, paths in (
+            ("10,000 open files", keys),
+            ("500 open files of 500 MB", [f"large/{n:03}" for n in range(500)]),
+        ):
             with tools.mount("feedfs", bucket, run.scratch, []) as mount, ThreadPoolExecutor(64) as pool:
                 files = list(pool.map(lambda path: os.open(mount.path / path, os.O_RDONLY), paths))
                 assert all(pool.map(lambda file: len(os.read(file, 100_000)) == 100_000, files))
@@ -121,7 +130,9 @@ def many_keys(run: Run) -> None:
             for turn in ("first", "second"):
                 began = time.monotonic()
                 assert len(subprocess.check_output(["find", mount.path, "-type", "f", "-printf", "."])) == 10**7
-                run.record(f"10 million keys in 1 GiB, {turn} find (files/s)", "feedfs", 1e7 / (time.monotonic() - began))
+                run.record(
+                    f"10 million keys in 1 GiB, {turn} find (files/s)", "feedfs", 1e7 / (time.monotonic() - began)
+                )
                 run.record(f"10 million keys in 1 GiB, {turn} find, peak daemon MB", "feedfs", mount.memory() / 1e6)
 
 
@@ -144,13 +155,18 @@ def soak(run: Run) -> None:
                 assert (root / "checkpoint").read_bytes() == state and len(keys_below(root, "train")) == len(keys)
 
     link: dict[str, Any] = {"faults": FAULTS}
-    with serve(["train/{20}/{200}.jpg=110KB", "train/{4}.jpg=30MB"], run.local, **link) as bucket, memory_limit(MEMORY_CAP):
+    with (
+        serve(["train/{20}/{200}.jpg=110KB", "train/{4}.jpg=30MB"], run.local, **link) as bucket,
+        memory_limit(MEMORY_CAP),
+    ):
         keys = keys_below(run.local)
         with tools.mount("feedfs", bucket, run.scratch, [], cache_mib=270) as mount, ThreadPoolExecutor(5) as pool:
             jobs = [pool.submit(job, mount.path, seed) for seed, job in enumerate([train] * 4 + [save])]
             for third in (1, 2, 3):
                 time.sleep(20 * minutes)
-                run.record(f"Soak, peak daemon MB after {third * minutes / 3:g} minutes", "feedfs", mount.memory() / 1e6)
+                run.record(
+                    f"Soak, peak daemon MB after {third * minutes / 3:g} minutes", "feedfs", mount.memory() / 1e6
+                )
             stop.set()
             for job in jobs:
                 job.result()

@@ -7,7 +7,19 @@ from pathlib import Path
 from statistics import median
 
 from bucket import Bucket, serve
-from readers import Epoch, Read, drop_page_cache, epoch, keys_below, ranges, shuffled, streamed, tensors, unbuffered, whole
+from readers import (
+    Epoch,
+    Read,
+    drop_page_cache,
+    epoch,
+    keys_below,
+    ranges,
+    shuffled,
+    streamed,
+    tensors,
+    unbuffered,
+    whole,
+)
 from results import LOCAL, Run
 
 # A peer that takes longer than this over a warm epoch is judged by its rate so far.

@@ -26,7 +26,9 @@ SCENARIOS = USUAL | {scenario.__name__: scenario for scenario in (*endurance.LON
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"of {', '.join(SCENARIOS)} (default: up to faults)")
+    parser.add_argument(
+        "scenarios", nargs="*", metavar="SCENARIO", help=f"of {', '.join(SCENARIOS)} (default: up to faults)"
+    )
     parser.add_argument("--peers", default=",".join(dict.fromkeys(tools.MOUNTS + tools.COPIERS)), help="a comma list")
     parser.add_argument("--scratch", help="a folder on the disk to measure (default: the temporary folder)")
     arguments = parser.parse_args()

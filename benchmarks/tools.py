@@ -112,7 +112,7 @@ def mount(
     at, cache, log = scratch / f"{tool}.mount", scratch / f"{tool}.cache", scratch / f"{tool}.log"
     at.mkdir(exist_ok=True)
     cache.mkdir(exist_ok=True)
-    command = mount_command(tool, bucket.endpoint, at, cache, cache_mib) 
+    command = mount_command(tool, bucket.endpoint, at, cache, cache_mib)
     command += flags if tool == "feedfs" else (WRITABLE if writable else READ_ONLY)[tool].split()
     with log.open("w") as output:
         daemon = subprocess.Popen(command, env=environment(bucket, scratch), stdout=output, stderr=output)

@@ -43,7 +43,9 @@ def store(bucket: Bucket, tool: str, root: Path, keys: list[str], size: int, ren
     counters, arrived = bucket.counters(), written
     while time.monotonic() - arrived < 1.5:
         time.sleep(0.02)
-        if (now := bucket.counters())["writes"] != counters["writes"] or now["bytes_written"] != counters["bytes_written"]:
+        if (now := bucket.counters())["writes"] != counters["writes"] or now["bytes_written"] != counters[
+            "bytes_written"
+        ]:
             counters, arrived = now, time.monotonic()
     with bucket.instant():
         assert all(bucket.size(key) == size for key in keys)

@@ -7,7 +7,7 @@ import os
 import socket
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cache
 from typing import Any, Generic, TypeVar, Union
 
 _Index = TypeVar("_Index")
@@ -19,7 +19,7 @@ _CONTROL_LINK = b"/\xfffeedfs"
 def announce(paths: Iterable[_Path]) -> None:
     """Says that these files will be read next, in this order. Paths that are not in a feedfs mount are ignored."""
 
-    @lru_cache(maxsize=None)
+    @cache
     def locate(folder: str) -> tuple[bytes, str] | None:
         """The socket of the mount that holds a real folder, and the folder's path in it."""
         try:
@@ -29,7 +29,7 @@ def announce(paths: Iterable[_Path]) -> None:
             above = locate(parent) if name else None
             return above and (above[0], f"{above[1]}{name}/")
 
-    real = lru_cache(maxsize=None)(os.path.realpath)
+    real = cache(os.path.realpath)
     orders: dict[bytes, list[str]] = {}
     for path in paths:
         folder, slash, name = os.fspath(path).rpartition("/")

@@ -67,6 +67,17 @@ mod tests {
     }
 
     #[test]
+    fn any_text_is_a_pattern_that_means_itself_if_it_has_no_wildcard() {
+        let (mut random, letters) = (fastrand::Rng::with_seed(1), ['a', 'é', '/', '*', '?', '[', ']', '!', '-', '\\']);
+        for _ in 0..20_000 {
+            let text: String = (0..random.usize(..9)).map(|_| letters[random.usize(..letters.len())]).collect();
+            let compiled = pattern(&text).unwrap_or_else(|error| panic!("{text}: {error}"));
+            assert!(compiled.matches(&text) || text.contains(']'), "{text}");
+            assert!(!compiled.matches(&format!("{text}a")) || text.contains(['*', ']']), "{text}");
+        }
+    }
+
+    #[test]
     fn the_last_matching_rule_wins() {
         let (all, images) = (Rule::Exclude("*".into()), Rule::Include("*.jpg".into()));
         let filter = Filter::new(&[all.clone(), images.clone()]).unwrap();

@@ -56,8 +56,8 @@ impl Mount {
         settings.mountpoint = Some(at.path.clone());
         at.claim()?;
         let store = feedfs_store::connect(&source, &store).await.with_context(|| format!("cannot mount {source}"))?;
-        let tier = OptionFuture::from(shared_cache.map(|(source, options)| Tier::connect(source, options))).await;
-        let tier = tier.transpose().context("cannot use the shared cache")?;
+        let tier = shared_cache.map(|(source, options)| Tier::connect(source, options, &settings.cache_scope));
+        let tier = OptionFuture::from(tier).await.transpose().context("cannot use the shared cache")?;
         let scrapes = OptionFuture::from(metrics_address.map(TcpListener::bind)).await;
         let scrapes = scrapes.transpose().context("cannot listen on --metrics-address")?;
         let (fs, forgotten) = Fs::new(store, tier, &source.prefix, settings, Arc::new(Proc)).await?;

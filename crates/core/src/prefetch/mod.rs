@@ -9,6 +9,7 @@ mod order;
 mod planner;
 mod warm;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -51,10 +52,12 @@ pub struct Prefetcher {
 impl Prefetcher {
     pub(crate) fn start(namespace: Arc<Namespace>, reader: Arc<Reader>, settings: &Settings) -> std::io::Result<Self> {
         let (inbox, runtime) = (Arc::new(Inbox::default()), tokio::runtime::Handle::current());
-        let (planner, receiver) = (Planner::new(namespace, reader.clone(), settings), inbox.clone());
+        let (settings, receiver) = (settings.clone(), inbox.clone());
         std::thread::Builder::new().name("prefetch".into()).spawn(move || {
             let _entered = runtime.enter();
-            run(planner, &reader, &receiver);
+            // After a panic it starts afresh, since the cache's upkeep and every status wait for this thread.
+            let work = || run(Planner::new(namespace.clone(), reader.clone(), &settings), &reader, &receiver);
+            while catch_unwind(AssertUnwindSafe(work)).is_err() {}
         })?;
         Ok(Self { inbox })
     }

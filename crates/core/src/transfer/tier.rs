@@ -68,6 +68,8 @@ pub struct Tier {
     /// Empty until it has first been reached.
     store: OnceLock<Arc<dyn Store>>,
     prefix: String,
+    /// Mounts with another one have other entries.
+    scope: String,
     reading: Mutex<Health>,
     writing: Mutex<Health>,
     /// Entries that exist and could not be used. They are deleted before they are written again.
@@ -82,13 +84,14 @@ pub struct Tier {
 
 impl Tier {
     /// A tier that is set up wrongly is an error. One that is only down is used once it is up.
-    pub async fn connect(source: Source, options: Options) -> Result<Arc<Self>> {
+    pub async fn connect(source: Source, options: Options, scope: &str) -> Result<Arc<Self>> {
         let (store, reading, writing, damaged, hits, misses, failures, stored) = Default::default();
         let (backlog, writers) = (Arc::new(Semaphore::new(BACKLOG)), Semaphore::new(WRITES_AT_ONCE));
         let prefix = format!("{}feedfs-v{FORMAT}-", source.prefix);
         let tier = Arc::new(Self {
             store,
             prefix,
+            scope: scope.into(),
             reading,
             writing,
             damaged,
@@ -128,8 +131,8 @@ impl Tier {
     }
 
     pub(super) fn name(&self, location: &str, key: &str, meta: &Meta, offset: u64) -> String {
-        let hash =
-            blake3::hash(format!("{:?}", (location, key, &meta.version.0, meta.size, offset)).as_bytes()).to_hex();
+        let named = (&self.scope, location, key, &meta.version.0, meta.size, offset);
+        let hash = blake3::hash(format!("{named:?}").as_bytes()).to_hex();
         format!("{}{}", self.prefix, &hash[..40])
     }
 

@@ -171,3 +171,28 @@ fn another_identity_finds_nothing() {
         assert_eq!(cache.presence(cache.id("key", &meta)), expected);
     }
 }
+
+#[tokio::test]
+async fn random_damage_to_the_metadata_gives_no_wrong_byte() {
+    let (world, mut random) = (World::new(&["small{6}=1KB..50KB", "large=5MB"]), fastrand::Rng::with_seed(1));
+    for _ in 0..60 {
+        world.epoch(&world.mount().await, &world.keys("")).await;
+        let data = world.data_files();
+        for path in world.cache_files().iter().filter(|path| !data.contains(path)) {
+            let Ok(mut bytes) = fs::read(path) else { continue };
+            let (from, to) = (random.usize(..=bytes.len()), random.usize(..=bytes.len()));
+            let span = from..bytes.len().min(from + random.usize(..100));
+            match random.u8(..5) {
+                0 => random.fill(&mut bytes[span]),
+                1 => bytes[span].fill(0xff),
+                2 => drop(bytes.drain(span)),
+                3 => drop(bytes.splice(to..to, bytes[span].to_vec())),
+                _ => bytes.extend_from_within(..to),
+            }
+            fs::write(path, bytes).unwrap();
+        }
+        // Whatever the metadata now says, it must not vouch for this.
+        let victim = &data[random.usize(..data.len())];
+        victim.metadata().into_iter().for_each(|found| flip(victim, random.u64(..found.len())));
+    }
+}

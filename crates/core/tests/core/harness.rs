@@ -87,12 +87,17 @@ impl World {
         };
         change(&mut settings);
         self.sim.take_counters();
-        Mount(Fs::new(store, self.tier().await, &source.prefix, settings, Arc::new(Orderly)).await.unwrap().0)
+        Mount(
+            Fs::new(store, self.tier(&settings.cache_scope).await, &source.prefix, settings, Arc::new(Orderly))
+                .await
+                .unwrap()
+                .0,
+        )
     }
 
-    async fn tier(&self) -> Option<Arc<Tier>> {
+    async fn tier(&self, scope: &str) -> Option<Arc<Tier>> {
         let options = Options { endpoint_url: Some(self.shared_cache.clone()?), anonymous: true, ..Options::default() };
-        Some(Tier::connect("s3://sim/tier".parse().unwrap(), options).await.unwrap())
+        Some(Tier::connect("s3://sim/tier".parse().unwrap(), options, scope).await.unwrap())
     }
 
     /// The counts since the last call, once requests have stopped.

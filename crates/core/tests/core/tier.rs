@@ -31,6 +31,10 @@ async fn a_second_node_reads_from_the_tier_until_an_object_changes() {
     assert!(read == world.bytes("large")[range.start as usize..range.end as usize]);
     world.put("07", "changed");
     assert_eq!(epoch(&world).await, 7);
+
+    let stranger = world.mount_with(|settings| settings.cache_scope = "another".into()).await;
+    world.check(&stranger, "07").await;
+    assert_eq!(world.sim.take_counters().bytes, 7);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -3,7 +3,6 @@
 //! Most are answered from memory or the cache disk, on the thread that received them. One that has to wait moves to
 //! the runtime, so waiting never ties up a thread.
 
-use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -59,15 +58,14 @@ impl Adapter {
             Doing::Changing(words) => (|demand| &demand.for_writes, words),
         };
         let _entered = self.runtime.enter();
-        let mut work = Box::pin(AssertUnwindSafe(work).catch_unwind().map(move |outcome| match outcome {
-            Ok(outcome) => outcome.map_err(|error| {
+        let mut work = Box::pin(work.map(move |outcome| {
+            outcome.map_err(|error| {
                 // An errno cannot say why the bucket refused.
                 if let (Some(doing), Error::Store(_) | Error::Local(_)) = (doing, &error) {
                     tracing::warn!("cannot {doing}: {error}");
                 }
                 errno(&error)
-            }),
-            Err(_panic) => Err(Errno::EIO),
+            })
         }));
         if let Some(outcome) = (&mut work).now_or_never() {
             return reply(outcome);

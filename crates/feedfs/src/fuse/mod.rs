@@ -2,6 +2,7 @@
 
 mod adapter;
 mod attributes;
+mod guard;
 mod mountpoint;
 mod operations;
 mod processes;
@@ -22,9 +23,10 @@ pub use mountpoint::{Mountpoint, When};
 pub use processes::Proc;
 
 use self::adapter::Adapter;
+use self::guard::Guarded;
 
 /// A folder that is mounted, and not yet served.
-pub struct Mounted(Session<Adapter>);
+pub struct Mounted(Session<Guarded<Adapter>>);
 
 /// `control` is what the control link will point to.
 pub fn mount(
@@ -49,7 +51,8 @@ pub fn mount(
     config.mount_options.extend((access.users == SessionACL::All).then_some(MountOption::DefaultPermissions));
     // Threads wait for the cache disk, so there are more of them than cores.
     config.n_threads = Some(std::thread::available_parallelism().map_or(8, |cores| (2 * cores.get()).clamp(8, 32)));
-    let session = Session::new(Adapter::new(fs, control, access, notifier.clone()), at, &config).map_err(explain)?;
+    let adapter = Guarded(Adapter::new(fs, control, access, notifier.clone()));
+    let session = Session::new(adapter, at, &config).map_err(explain)?;
     let kernel = notifier.get_or_init(|| session.notifier()).clone();
     std::thread::Builder::new().name("forget".into()).spawn(move || forget(&forgotten, &kernel))?;
     Ok(Mounted(session))

@@ -186,3 +186,16 @@ fn reading_goes_on_when_the_cache_disk_fills() {
         succeeds(machine.command("unshare").args(["--mount", "sh", "-ec", script, FEEDFS]));
     }
 }
+
+#[test]
+fn a_low_limit_of_open_files_costs_time_only() {
+    let (sim, machine) = simulated(&["small/{600}=50KB", "large/{4}=20MB"]);
+    sim.set_link(Link { latency_ms: 20.0, ..Link::default() });
+    sim.bucket.copy_to(&machine.home.path().join("expected")).unwrap();
+    let script = r#"(ulimit -n 64; "$0" mount s3://sim "my data"; "$0" stage s3://sim staged)
+        trap '"$0" unmount "my data"' EXIT
+        diff -r -x .feedfs-stage expected staged
+        (cd expected; find . -type f) | xargs -P 32 -I % cmp expected/% "my data/%"
+        cp -r expected/large "my data/copy"; diff -r expected/large "my data/copy""#;
+    succeeds(machine.command("sh").args(["-ec", script, FEEDFS]));
+}
