@@ -10,7 +10,7 @@ use feedfs_core::fs::Fs;
 use feedfs_core::transfer::tier::Tier;
 use feedfs_store::{Options, Scheme, Source};
 use futures::future::OptionFuture;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
@@ -22,10 +22,8 @@ use crate::monitor::{Monitor, metrics};
 /// Threads that write to the local disk.
 const DISK_THREADS: usize = 16;
 
-/// For a process that moves a lot of data, and so holds many connections and files.
+/// For a process that moves a lot of data.
 pub fn runtime() -> std::io::Result<Runtime> {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let threads = DISK_THREADS.max(std::thread::available_parallelism().map_or(0, usize::from));
     tokio::runtime::Builder::new_multi_thread().max_blocking_threads(threads).enable_all().build()
 }

@@ -16,6 +16,7 @@ use super::journal::Journal;
 use super::limit::Limit;
 use super::table::Record;
 use super::{Eviction, Id, Presence, Room, Usage};
+use crate::machine::within_descriptors;
 use crate::private::private_folder;
 use crate::{CacheSize, Time};
 
@@ -235,7 +236,7 @@ impl Volume {
             _ => return Eviction::Busy,
         };
         unlink(&path);
-        graves.extend(file.filter(|_| graves.len() < 64).map(OwnedFd::from));
+        graves.extend(file.filter(|_| graves.len() < within_descriptors(64)).map(OwnedFd::from));
         let removal = Record { presence: Presence::Absent, ..record };
         if journal.append(&[removal]).is_err() {
             journal.table.apply(removal);

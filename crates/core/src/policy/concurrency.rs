@@ -7,7 +7,7 @@ use std::time::Duration;
 
 const FIRST: f64 = 32.0;
 const LEAST: f64 = 4.0;
-const MOST: f64 = 512.0;
+pub const WIDEST: usize = 512;
 const GROW_BELOW: f64 = 1.5;
 const SHRINK_ABOVE: f64 = 2.0;
 /// Some throttling is background noise on any store.
@@ -85,7 +85,7 @@ impl Concurrency {
             }
         };
         self.found_limit |= factor < 1.0;
-        self.window = (self.window * factor).clamp(LEAST, MOST);
+        self.window = (self.window * factor).clamp(LEAST, WIDEST as f64);
         self.slowdowns.clear();
         (self.throttled, self.was_full) = (0, false);
     }

@@ -17,6 +17,7 @@ pub use object::Object;
 
 use self::memory::Memory;
 use crate::cache::{Blob, Cache, Id, Presence, Room};
+use crate::machine::within_descriptors;
 use crate::namespace::{File, Ino, Namespace};
 use crate::transfer::{Permit, Transfers};
 use crate::{Settings, Time};
@@ -190,7 +191,7 @@ impl Drop for Handle {
         lingering.retain(|(_, other)| !Arc::ptr_eq(other, &self.object));
         if linger {
             lingering.push_back((Time::now(), self.object.clone()));
-            if lingering.len() > MOST_LINGERING {
+            if lingering.len() > within_descriptors(MOST_LINGERING) {
                 lingering.pop_front();
             }
         }

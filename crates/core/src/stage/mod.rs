@@ -18,6 +18,7 @@ use tokio::task::JoinSet;
 use self::manifest::Manifest;
 use self::tree::Tree;
 use crate::filter::Filter;
+use crate::machine::within_descriptors;
 use crate::prefetch::Progress;
 use crate::transfer::Transfers;
 use crate::{Error, Result};
@@ -73,7 +74,7 @@ impl Stage {
         let unusable = |error: std::io::Error| Error::Local(format!("cannot use {}: {error}", folder.display()));
         let tree = Tree::open(folder, !dry_run).map_err(unusable)?;
         let manifest = Manifest::open(&tree, transfers.store.location(), prefix, dry_run).map_err(unusable)?;
-        let (large_files, outcome) = (Semaphore::new(LARGE_FILES_AT_ONCE), Mutex::default());
+        let (large_files, outcome) = (Semaphore::new(within_descriptors(LARGE_FILES_AT_ONCE)), Mutex::default());
         Ok(Arc::new(Self { transfers, prefix: prefix.into(), tree, manifest, verifies, large_files, outcome }))
     }
 

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use rustix::fs::{AtFlags, Mode, OFlags, Stat, mkdirat, openat, renameat, statat, symlinkat, unlinkat};
 use rustix::io::Errno;
 
+use crate::machine::within_descriptors;
 use crate::namespace::is_name;
 use crate::{Error, MIB, Result};
 
@@ -113,7 +114,7 @@ impl Tree {
             opened => Arc::new(opened?),
         };
         let mut folders = self.folders.lock();
-        if folders.len() >= OPEN_FOLDERS {
+        if folders.len() >= within_descriptors(OPEN_FOLDERS) {
             folders.clear();
         }
         folders.insert(path.into(), folder.clone());

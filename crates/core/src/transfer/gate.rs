@@ -9,7 +9,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::policy::concurrency::Concurrency;
+use crate::machine::within_descriptors;
+use crate::policy::concurrency::{Concurrency, WIDEST};
 use crate::{KIB, MIB};
 
 const DEMAND_REQUESTS: usize = 256;
@@ -65,8 +66,10 @@ impl State {
     /// Takes a place in the lane if it has one.
     fn enter(&mut self, priority: Priority, memory: u64) -> bool {
         let lane = &mut self.lanes[priority.lane()];
-        let width = [DEMAND_REQUESTS, self.concurrency.window(), UPLOAD_REQUESTS][priority.lane()];
-        if lane.requests >= width && priority.lane() == Priority::Ahead.lane() {
+        let width = within_descriptors([DEMAND_REQUESTS, WIDEST, UPLOAD_REQUESTS][priority.lane()]);
+        let adapts = priority.lane() == Priority::Ahead.lane();
+        let width = if adapts { width.min(self.concurrency.window()) } else { width };
+        if lane.requests >= width && adapts {
             self.concurrency.filled();
         }
         let fits = lane.requests == 0 || (lane.requests < width && lane.memory + memory <= LANE_MEMORY);

@@ -37,7 +37,8 @@ impl Csi {
     pub fn run(self) -> anyhow::Result<()> {
         crate::logging::to_terminal(LevelFilter::INFO);
         let orders = self.kubelet_dir.join(format!("plugins/{DRIVER}/mounter.sock"));
-        let registration = self.kubelet_dir.join(format!("plugins_registry/{DRIVER}.sock"));
+        // kubelet sends this path, percent-encoded, as its requests' authority. That is valid only before an "@".
+        let registration = self.kubelet_dir.join(format!("plugins_registry/{DRIVER}@node.sock"));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(async {
             match self.node.filter(|_| !self.mounter) {

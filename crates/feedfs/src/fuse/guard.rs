@@ -83,7 +83,8 @@ mod tests {
     #[test]
     fn a_panic_fails_only_its_own_request() {
         let folder = tempfile::tempdir().unwrap();
-        let _mounted = fuser::Session::new(Guarded(Fragile), folder.path(), &Default::default()).unwrap().spawn().unwrap();
+        let _mounted =
+            fuser::Session::new(Guarded(Fragile), folder.path(), &Default::default()).unwrap().spawn().unwrap();
         let errors = ["bomb", "bomb", "other"].map(|name| rustix::fs::stat(folder.path().join(name)).unwrap_err());
         assert_eq!(errors, [Errno::IO, Errno::IO, Errno::NOENT]);
     }

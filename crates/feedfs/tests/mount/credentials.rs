@@ -25,7 +25,7 @@ fn issue(request: &str, number: u32, life: i64) -> String {
     let (token, expiry) =
         (format!("token-{number}"), jiff::Timestamp::from_second(jiff::Timestamp::now().as_second() + life).unwrap());
     let aws = format!(
-        "<Credentials><AccessKeyId>ASIAMADEUP{number}</AccessKeyId><SecretAccessKey>made-up-secret</SecretAccessKey>\
+        "<Credentials><AccessKeyId>ASIAMADEUPKEYNUMBER{number}</AccessKeyId><SecretAccessKey>made-up-secret</SecretAccessKey>\
          <SessionToken>{token}</SessionToken><Expiration>{expiry}</Expiration></Credentials>"
     );
     if let Some(action) =

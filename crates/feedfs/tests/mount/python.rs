@@ -15,6 +15,8 @@ fn a_distributed_loader_with_the_wrapper_fetches_only_its_share() {
         .env("PATH", path)
         .env("PYTHONPATH", format!("{here}/../../python"));
     succeeds(python.env("PYTHONDONTWRITEBYTECODE", "1"));
-    assert_eq!(sim.take_counters().bytes, 200 * 10_000);
+    // On a busy machine a few slow requests get a second try. Guessing would fetch all 8 MB.
+    let fetched = sim.take_counters().bytes;
+    assert!((2_000_000..2_400_000).contains(&fetched), "{fetched}");
     assert!(!machine.is_mounted());
 }

@@ -7,6 +7,7 @@ mod writing;
 use std::ops::Range;
 
 use async_trait::async_trait;
+use futures::{StreamExt, stream};
 use http::request::Builder;
 use http::{Method, header};
 use reqsign_google::{Credential, RequestSigner};
@@ -171,13 +172,16 @@ impl Store for Gcs {
         if !response.status().is_success() {
             return Err(self.explain(&Document::read(response).await?));
         }
-        let sent = match web::reply::text(response.headers(), "x-goog-generation") {
-            Some(sent) => Version(sent.into()),
-            // Emulators ignore the generation that was asked for, and do not say which they sent.
-            None => self.head(key).await?.ok_or(Error::Gone)?.meta.version,
-        };
-        let checksum = reply::checksum(response.headers());
-        web::reply::body(response, &sent, meta, &range, checksum)
+        let (sent, checksum) =
+            (web::reply::text(response.headers(), "x-goog-generation"), reply::checksum(response.headers()));
+        if let Some(sent) = sent.map(|sent| Version(sent.into())) {
+            return web::reply::body(response, &sent, meta, &range, checksum);
+        }
+        // Emulators ignore the generation that was asked for, do not say which they sent, and serve one request at a time.
+        let mut body = web::reply::body(response, &meta.version, meta, &range, checksum)?;
+        body.chunks = stream::iter(body.chunks.collect::<Vec<_>>().await).boxed();
+        let is_current = self.head(key).await?.is_some_and(|head| meta.version.admits(&head.meta.version));
+        if is_current { Ok(body) } else { Err(Error::Gone) }
     }
 
     fn enforces_conditions(&self) -> bool {

@@ -16,7 +16,8 @@ const SURCHARGED: [&str; 3] = ["NEARLINE", "COLDLINE", "ARCHIVE"];
 #[serde(rename_all = "camelCase")]
 pub struct Resource {
     pub name: String,
-    size: String,
+    /// Google writes it as text, and emulators sometimes as a number.
+    size: serde_json::Value,
     generation: String,
     updated: Option<String>,
     storage_class: Option<String>,
@@ -35,7 +36,8 @@ impl Resource {
 
     pub fn head(self, requester_pays: bool) -> Result<Head> {
         let (modified, mut metadata) = (self.modified(), self.metadata.unwrap_or_default());
-        let size = self.size.parse().map_err(|_| malformed("an object has no size"))?;
+        let size = self.size.as_u64().or_else(|| self.size.as_str()?.parse().ok());
+        let size = size.ok_or_else(|| malformed("an object has no size"))?;
         let link = metadata.remove(LINK).filter(|link| !link.is_empty()).map_or(Link::No, Link::To);
         // Later versions of gcsfuse also store a link's target as its content.
         let size = if link == Link::No { size } else { 0 };

@@ -72,6 +72,9 @@ impl Gcs {
         // The copy needs this write's id, and any metadata that is sent replaces all of the original's.
         let request = self.request(Method::GET, "", &from, &[("ifGenerationMatch", generation)]);
         let found: Value = reply::parse(&self.exchange(bare(request)).await?)?;
+        if found["generation"].as_str() != generation {
+            return Err(Error::Conflict);
+        }
         let mut resource = self.resource(&target.key, json!({}));
         let kept =
             ["metadata", "contentType", "contentEncoding", "contentLanguage", "contentDisposition", "cacheControl"];

@@ -1,7 +1,10 @@
 //! Finds AWS settings and credentials where the AWS CLI does.
 
+use bytes::Bytes;
+use http::{Request, Response, Uri};
 use reqsign_aws_v4::{Credential, DefaultCredentialProvider, Profile, SharedConfig};
 use reqsign_core::time::Timestamp;
+use reqsign_core::{Context, HttpSend};
 
 use crate::web::{self, Credentials, Expiring, unloadable};
 use crate::{Error, Options, Result};
@@ -17,6 +20,32 @@ impl Expiring for Credential {
     }
 }
 
+/// reqsign assumes a profile's role at AWS whatever `AWS_ENDPOINT_URL_STS` says. This sends such a request to the server
+/// that was named. It keeps the `Host` that it was signed with.
+#[derive(Debug)]
+struct NamedTokenService {
+    direct: Context,
+    server: Uri,
+}
+
+impl HttpSend for NamedTokenService {
+    async fn http_send(&self, mut request: Request<Bytes>) -> reqsign_core::Result<Response<Bytes>> {
+        if request.uri().host().is_some_and(|host| host.starts_with("sts.")) {
+            let mut parts = self.server.clone().into_parts();
+            parts.path_and_query = request.uri().path_and_query().cloned();
+            *request.uri_mut() = Uri::from_parts(parts).map_err(http::Error::from)?;
+        }
+        self.direct.http_send(request).await
+    }
+}
+
+fn context(options: &Options) -> Result<Context> {
+    let direct = web::context(options)?;
+    let Some(url) = options.variable(&["AWS_ENDPOINT_URL_STS"]) else { return Ok(direct) };
+    let server = web::parse_endpoint(url)?.as_str().parse().map_err(unloadable)?;
+    Ok(direct.clone().with_http_send(NamedTokenService { direct, server }))
+}
+
 pub struct Discovered {
     pub credentials: Option<Credentials<Credential>>,
     pub identity: String,
@@ -25,13 +54,12 @@ pub struct Discovered {
 }
 
 pub async fn discover(options: &Options) -> Result<Discovered> {
-    let context = web::context(options)?;
     let (mut config, mut chain) = (SharedConfig::new(), DefaultCredentialProvider::builder());
     if let Some(name) = &options.profile {
         // As in the AWS CLI, a named profile wins over keys in the environment.
         (config, chain) = (config.with_profile(name), chain.with_profile(name).no_env());
     }
-    let profile = config.load(&context).await.map_err(unloadable)?;
+    let profile = config.load(&context(options)?).await.map_err(unloadable)?;
     let endpoint_url = options.endpoint_url.as_deref().or(options.variable(&["AWS_ENDPOINT_URL_S3"]));
     let endpoint_url = endpoint_url.or(profile.endpoint_url()).filter(|url| !url.is_empty()).map(String::from);
     // The chain goes on after an error, and credentials that fail must not be replaced by the machine's.
@@ -50,7 +78,7 @@ pub async fn discover(options: &Options) -> Result<Discovered> {
     // Assuming a role needs a region, and the AWS CLI does without one.
     let mut completed = options.clone();
     completed.environment.insert("AWS_REGION".into(), region.clone());
-    let credentials = Credentials::load(web::context(&completed)?, chain.build(), NONE_FOUND).await?;
+    let credentials = Credentials::load(context(&completed)?, chain.build(), NONE_FOUND).await?;
     let identity = lasting_identity(&credentials.current(), &profile, options);
     Ok(Discovered { credentials: Some(credentials), identity, region, endpoint_url })
 }
