@@ -4,7 +4,6 @@ import json
 import os
 import resource
 import shutil
-import socket
 import subprocess
 import sys
 from signal import SIGCONT, SIGSTOP
@@ -13,15 +12,10 @@ from statistics import median
 import tools
 from bucket import BIN, serve
 from experiments import feedfs, seconds, workload
+from processes import free_port, is_missing
 from readers import drop_page_cache, epoch, keys_below, shuffled
 from reading import fill
 from results import LOCAL, Run
-
-
-def is_missing(program: str) -> bool:
-    if not shutil.which(program):
-        print(f"{program}: NOT FOUND, so its scenario is left out", file=sys.stderr)
-    return not shutil.which(program)
 
 
 def fio(run: Run) -> None:
@@ -106,8 +100,7 @@ def advice(run: Run) -> None:
 
 def watching(run: Run) -> None:
     """Warm reads of a writable mount, in turn with and without `status --watch` and a scrape each second."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     scraper = f"import time, urllib.request as r\nwhile r.urlopen('http://{address}/metrics').read(): time.sleep(1)"
     with (
         serve(["train/{4000}.jpg=110KB"]) as bucket,

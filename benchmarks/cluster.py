@@ -3,39 +3,22 @@
 Every server listens on loopback only, so socat carries a node's connections out of its namespace.
 """
 
-import socket
 import subprocess
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import tools
-from accuracy import is_missing
 from bucket import BIN, Bucket, serve
+from processes import free_port, is_missing, running
 from readers import shuffled
 from results import Run
 
 KEYS = [f"train/{folder}/{file:03}.jpg" for folder in range(10) for file in range(400)]
 SIZE = 110_000 * len(KEYS)
 NODES = 4
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
-
-
-@contextmanager
-def running(*command: object, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def seaweedfs(stack: ExitStack, run: Run, bucket: Bucket) -> tuple[int, subprocess.Popen[bytes]]:
@@ -53,8 +36,10 @@ def seaweedfs(stack: ExitStack, run: Run, bucket: Bucket) -> tuple[int, subproce
 
     start("master", f"-port={master}", f"-port.grpc={grpc}", "-mdir=.", "-telemetry=false", "-peers=none")
     volumes = [start(f"volume{number}", *ports(), "-dir=.", "-max=20", f"-master={masters}") for number in range(3)]
-    face = ["-s3", "-s3.ip.bind=127.0.0.1", f"-s3.port={s3}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
-    start("filer", *ports(), f"-master={masters}", *face)
+    filer, filer_grpc = free_port(), free_port()
+    start("filer", f"-port={filer}", f"-port.grpc={filer_grpc}", f"-master={masters}")
+    face = ["-ip.bind=127.0.0.1", f"-port={s3}", f"-port.grpc={free_port()}", "-port.iceberg=0"]
+    stack.enter_context(running("weed", "s3", f"-filer=127.0.0.1:{filer}.{filer_grpc}", *face, env=environment))
     make = ["s5cmd", "--retry-count=0", f"--endpoint-url=http://127.0.0.1:{s3}", "mb", "s3://tier"]
     for _ in range(60):
         time.sleep(0.5)

@@ -44,8 +44,8 @@ def faults(run: Run) -> None:
 
 
 def outage(run: Run) -> None:
-    """The bucket falls silent for two minutes, and then for good."""
-    with serve(["{3}=1MB"], run.local) as bucket, run.mount("feedfs", bucket, []) as root, ThreadPoolExecutor() as pool:
+    """The bucket falls silent for two minutes, and then for good. With a TTL, cached files would pause once it ends."""
+    with serve(["{3}=1MB"], run.local) as bucket, run.mount("feedfs", bucket) as root, ThreadPoolExecutor() as pool:
         read, silent = checked(run, root), {"latency_ms": 1e9}
         read(f"{root}/0")
         bucket.set_link(silent)

@@ -11,6 +11,7 @@ import accuracy
 import cluster
 import endurance
 import experiments
+import interfaces
 import names
 import reading
 import staging
@@ -19,7 +20,7 @@ import training
 import writing
 from results import Run
 
-MODULES = (reading, training, names, writing, staging, experiments, cluster, accuracy, endurance)
+MODULES = (reading, training, names, writing, staging, interfaces, experiments, cluster, accuracy, endurance)
 USUAL = {scenario.__name__: scenario for module in MODULES for scenario in module.SCENARIOS}
 SCENARIOS = USUAL | {scenario.__name__: scenario for scenario in (*endurance.LONG, names.ten_million)}
 
@@ -47,7 +48,8 @@ def main() -> None:
         for name in arguments.scenarios or USUAL:
             SCENARIOS[name](run)
             run.clear()
-    run.record("Peak daemon memory, MB", "feedfs", run.peak_memory / 1e6)
+    if run.peak_memory:
+        run.record("Peak daemon memory, MB", "feedfs", run.peak_memory / 1e6)
     print(run.table())
 
 

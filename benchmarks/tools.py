@@ -35,6 +35,7 @@ def environment(bucket: Bucket, home: Path) -> dict[str, str]:
         "AWSSECRETACCESSKEY": SECRET,
         "RCLONE_S3_ENV_AUTH": "true",
         "AWS_REGION": "us-east-1",
+        **({"SSL_CERT_FILE": str(home / "certs/public.crt")} if bucket.endpoint.startswith("https") else {}),
         "AWS_EC2_METADATA_DISABLED": "true",
         "GCE_METADATA_HOST": bucket.endpoint.removeprefix("http://"),
         "RCLONE_S3_PROVIDER": "Other",

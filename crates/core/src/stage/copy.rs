@@ -2,17 +2,20 @@
 
 use std::fs::File;
 use std::ops::Range;
+
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use feedfs_store::{Checksum, Hasher, Link, Meta};
 use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use tokio::task::{JoinSet, spawn_blocking};
 
 use super::manifest::{Digest, Record};
 use super::tree::{Place, read_through};
 use super::{Stage, Wanted};
+use crate::machine::write_in_steps;
 use crate::policy::links::stays_inside;
 use crate::transfer::Priority;
 use crate::{Error, MIB, Result, SMALL_FILE};
@@ -22,26 +25,25 @@ const PIECE: u64 = MIB;
 /// How far downloads may run past the part of a file that is complete, and so how much an interruption can lose.
 const RANGES_AHEAD: usize = 64;
 
-/// The store's checksum, and feedfs's own for the manifest.
-struct Sums {
-    expected: Option<(Checksum, Hasher)>,
-    own: Digest,
+/// The store's checksum of an object, and that of the bytes that have arrived.
+struct Check(Checksum, Hasher);
+
+impl Check {
+    fn new(expected: Checksum) -> Self {
+        let hasher = expected.algorithm.hasher();
+        Self(expected, hasher)
+    }
+
+    fn finish(self) -> Result<()> {
+        if self.1.finish() == self.0 { Ok(()) } else { Err(Error::Corrupt) }
+    }
 }
 
-impl Sums {
-    fn new(expected: Option<Checksum>) -> Self {
-        Self { expected: expected.map(|sum| (sum.clone(), sum.algorithm.hasher())), own: Digest::default() }
-    }
-
-    fn update(&mut self, bytes: &[u8]) {
-        self.own.update(bytes);
-        self.expected.iter_mut().for_each(|(_, hasher)| hasher.update(bytes));
-    }
-
-    fn finish(self) -> Result<u64> {
-        let is_intact = self.expected.is_none_or(|(expected, hasher)| hasher.finish() == expected);
-        if is_intact { Ok(self.own.value()) } else { Err(Error::Corrupt) }
-    }
+/// The hidden file of a large object.
+struct Partial {
+    file: File,
+    /// The kernel lets one thread write to a file at a time, and the others would spin.
+    writing: Mutex<()>,
 }
 
 impl Stage {
@@ -65,14 +67,17 @@ impl Stage {
         // The download's permit stands for the memory too, so it is held until the bytes are written.
         let mut download = self.transfers.download(permit, &key, meta, 0..meta.size);
         let bytes = download.take(meta.size).await?;
-        let (mut sums, modified) = (Sums::new(download.checksum().filter(|_| self.verifies).cloned()), meta.modified);
+        let (check, modified) = (download.checksum().filter(|_| self.verifies).cloned().map(Check::new), meta.modified);
         let write = move || {
-            sums.update(&bytes);
-            let (checksum, place) = (sums.finish()?, stage.tree.place(&path)?);
+            if let Some(mut check) = check {
+                check.1.update(&bytes);
+                check.finish()?;
+            }
+            let place = stage.tree.place(&path)?;
             let written =
                 place.create().and_then(|file| file.write_all_at(&bytes, 0).and_then(|()| stamp(&file, modified)));
             written.inspect_err(|_| place.discard())?;
-            record.checksum = checksum;
+            record.extend(Digest::of(&bytes));
             stage.publish(&place, record)
         };
         spawn_blocking(write).await??;
@@ -93,62 +98,71 @@ impl Stage {
         let (key, meta) = (Arc::<str>::from(self.key(wanted)), &wanted.meta);
         let (stage, path, partial) = (self.clone(), wanted.path.clone(), self.manifest.partial(wanted));
         let head = async { if self.verifies { self.transfers.head(&key).await } else { Ok(None) } };
-        let opening = spawn_blocking(move || Result::<_>::Ok(resume(stage.tree.place(&path)?, partial)?));
-        let (place, file, kept) = opening.await??;
+        let blank = Record::of(wanted);
+        let opening = spawn_blocking(move || Result::<_>::Ok(resume(stage.tree.place(&path)?, partial, blank)?));
+        let (place, file, mut record) = opening.await??;
+        let kept = record.length;
         self.outcome.lock().progress.bytes_done += kept;
 
-        let (file, mut downloads) = (Arc::new(file), JoinSet::new());
+        let (file, mut downloads) = (Arc::new(Partial { file, writing: Mutex::default() }), JoinSet::new());
         let fetch = |start: u64| {
             let (range, (done, ended)) = (start..meta.size.min(start + RANGE), tokio::sync::oneshot::channel());
             let (stage, key, meta, file) = (self.clone(), key.clone(), meta.clone(), file.clone());
             while downloads.try_join_next().is_some() {}
-            downloads
-                .spawn(async move { done.send(stage.fetch(&key, &meta, file, range.clone()).await.map(|()| range)) });
+            downloads.spawn(async move { done.send(stage.fetch(&key, &meta, file, range).await) });
             async { ended.await.unwrap_or(Err(Error::Abandoned)) }
         };
         let fetched = stream::iter((kept..meta.size).step_by(RANGE as usize)).map(fetch).buffered(RANGES_AHEAD);
         let mut fetched = std::pin::pin!(fetched.peekable());
         let (head, _) = tokio::join!(head, fetched.as_mut().peek());
-        let mut sums = Sums::new(head?.filter(|head| head.meta.version == meta.version).and_then(|head| head.checksum));
+        let expected = head?.filter(|head| head.meta.version == meta.version).and_then(|head| head.checksum);
+        let (mut check, mut checked) = (expected.map(Check::new), 0);
 
-        // Checksums need the bytes in order, so they are read back, from the page cache, as each range joins the rest.
-        let (mut complete, mut record) = (stream::iter([Ok(0..kept)]).chain(fetched), Record::of(wanted));
-        while let Some(range) = complete.try_next().await? {
+        let mut complete = stream::iter([Ok(Digest::default())]).chain(fetched);
+        while let Some(digest) = complete.try_next().await? {
+            record.extend(digest);
             let (stage, file) = (self.clone(), file.clone());
-            let sum = move || {
-                read_through(&file, range.clone(), |bytes| sums.update(bytes))?;
-                (record.length, record.checksum) = (range.end, sums.own.value());
-                stage.manifest.note(&record).map(|()| (sums, record))
+            let note = move || {
+                // The store's checksum needs the bytes in order, so they are read back, from the page cache.
+                if let Some(Check(_, hasher)) = &mut check {
+                    read_through(&file.file, checked..record.length, |bytes| hasher.update(bytes))?;
+                }
+                stage.manifest.note(&record).map(|()| check)
             };
-            (sums, record) = spawn_blocking(sum).await??;
+            (check, checked) = (spawn_blocking(note).await??, record.length);
         }
         let (stage, file, modified) = (self.clone(), file.clone(), meta.modified);
         let finish = move || {
-            sums.finish().inspect_err(|_| place.discard())?;
-            stamp(&file, modified)?;
+            check.map_or(Ok(()), Check::finish).inspect_err(|_| place.discard())?;
+            stamp(&file.file, modified)?;
             stage.publish(&place, record)
         };
         spawn_blocking(finish).await?
     }
 
-    async fn fetch(&self, key: &str, meta: &Meta, file: Arc<File>, range: Range<u64>) -> Result<()> {
+    async fn fetch(&self, key: &str, meta: &Meta, file: Arc<Partial>, range: Range<u64>) -> Result<Digest> {
         let permit = self.transfers.admit(Priority::Ahead, PIECE).await;
         let mut download = self.transfers.download(permit, key, meta, range.clone());
+        let mut digest = Digest::default();
         for offset in range.clone().step_by(PIECE as usize) {
             let (bytes, file) = (download.take(PIECE.min(range.end - offset)).await?, file.clone());
             self.outcome.lock().progress.bytes_done += bytes.len() as u64;
-            spawn_blocking(move || file.write_all_at(&bytes, offset)).await??;
+            digest.update(&bytes);
+            let write = move || {
+                let _turn = file.writing.lock();
+                write_in_steps(&file.file, &bytes, offset)
+            };
+            spawn_blocking(write).await??;
         }
-        Ok(())
+        Ok(digest)
     }
 }
 
-/// Opens the hidden file, and tells how much of it an earlier run left intact.
-fn resume(place: Place, partial: Option<Record>) -> std::io::Result<(Place, File, u64)> {
-    let kept =
-        partial.and_then(|record| Some((place.reopen().ok().filter(|file| record.matches(file))?, record.length)));
-    let (file, length) = kept.map_or_else(|| place.create().map(|file| (file, 0)), Ok)?;
-    Ok((place, file, length))
+/// Opens the hidden file, with the record of what an earlier run left intact in it, or else with `blank`.
+fn resume(place: Place, partial: Option<Record>, blank: Record) -> std::io::Result<(Place, File, Record)> {
+    let kept = partial.and_then(|record| Some((place.reopen().ok().filter(|file| record.matches(file))?, record)));
+    let (file, record) = kept.map_or_else(|| place.create().map(|file| (file, blank)), Ok)?;
+    Ok((place, file, record))
 }
 
 fn stamp(file: &File, modified: i64) -> std::io::Result<()> {

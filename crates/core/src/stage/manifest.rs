@@ -34,12 +34,14 @@ impl Default for Digest {
 }
 
 impl Digest {
-    pub fn update(&mut self, bytes: &[u8]) {
-        self.0.update(bytes);
+    pub fn of(bytes: &[u8]) -> Self {
+        let mut digest = Self::default();
+        digest.update(bytes);
+        digest
     }
 
-    pub fn value(&self) -> u64 {
-        self.0.finalize()
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
     }
 }
 
@@ -51,22 +53,31 @@ pub struct Record {
     modified: i64,
     /// How many bytes there are, and their checksum.
     pub length: u64,
-    pub checksum: u64,
+    checksum: u64,
     boot: u64,
     /// It is under its name. Otherwise it is still hidden.
     pub is_whole: bool,
 }
 
 impl Record {
+    /// With no bytes yet.
     pub fn of(Wanted { path, meta }: &Wanted) -> Self {
         let version = name(&format!("{} {}", meta.size, meta.version));
-        let (length, modified) = (meta.size, meta.modified.max(0));
-        Self { path: name(path), version, modified, length, checksum: 0, boot: 0, is_whole: false }
+        let modified = meta.modified.max(0);
+        Self { path: name(path), version, modified, length: 0, checksum: 0, boot: 0, is_whole: false }
+    }
+
+    pub fn extend(&mut self, Digest(more): Digest) {
+        self.checksum = match self.length {
+            0 => more.finalize(),
+            _ => crc_fast::checksum_combine(CrcAlgorithm::Crc64Nvme, self.checksum, more.finalize(), more.get_amount()),
+        };
+        self.length += more.get_amount();
     }
 
     pub fn matches(&self, file: &File) -> bool {
         let mut digest = Digest::default();
-        read_through(file, 0..self.length, |bytes| digest.update(bytes)).is_ok() && digest.value() == self.checksum
+        read_through(file, 0..self.length, |bytes| digest.update(bytes)).is_ok() && digest.0.finalize() == self.checksum
     }
 
     fn encode(&self) -> Vec<u8> {

@@ -105,7 +105,7 @@ impl Transfers {
         if matches!(error, Error::Throttled(_)) {
             self.gate.adapt(|concurrency| concurrency.throttled());
         }
-        if !error.is_retryable() || attempts.progressed.elapsed() >= self.patience {
+        if !error.is_retryable() || attempts.latest - attempts.progressed >= self.patience {
             return Err(error);
         }
         tracing::debug!("trying again: {error}");
@@ -113,6 +113,7 @@ impl Transfers {
         let pause = LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.pow(attempts.failures.min(10)));
         attempts.failures += 1;
         sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+        attempts.latest = Instant::now();
         Ok(())
     }
 }
@@ -121,10 +122,12 @@ impl Transfers {
 struct Attempts {
     failures: u32,
     progressed: Instant,
+    /// When the latest one began. Only one that began after patience ran out proves that the store is still away.
+    latest: Instant,
 }
 
 impl Attempts {
     fn new() -> Self {
-        Self { failures: 0, progressed: Instant::now() }
+        Self { failures: 0, progressed: Instant::now(), latest: Instant::now() }
     }
 }

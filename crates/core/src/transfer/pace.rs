@@ -17,15 +17,15 @@ pub enum Kind {
 
 /// A moving average that a rare outlier barely moves.
 #[derive(Default)]
-struct Usual(Option<Duration>);
+pub struct Usual(Option<Duration>);
 
 impl Usual {
-    fn add(&mut self, sample: Duration) {
+    pub fn add(&mut self, sample: Duration) {
         let blend = |usual: Duration| (usual * 15 + sample.min(usual * 3 + Duration::from_millis(5))) / 16;
         self.0 = Some(self.0.map_or(sample, blend));
     }
 
-    fn get(&self) -> Duration {
+    pub fn get(&self) -> Duration {
         self.0.unwrap_or(Duration::from_millis(400))
     }
 }

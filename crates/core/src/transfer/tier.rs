@@ -15,12 +15,15 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
+use super::pace::Usual;
 use crate::meters::Counter;
 use crate::{MIB, SMALL_FILE, Time, status};
 
 const FORMAT: u32 = 1;
 const CHECKSUM: usize = 8;
-const READ_PATIENCE: Duration = Duration::from_secs(2);
+/// A read may take 8 times the usual, within these bounds, and longer at this many bytes a second.
+const READ_PATIENCE: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(2)];
+const SLOWEST_RATE: f64 = 10e6;
 const WRITE_PATIENCE: Duration = Duration::from_secs(10);
 /// Entries wait in memory for their upload. Past this, more are not shared.
 const BACKLOG: usize = 96 << 20;
@@ -70,6 +73,7 @@ pub struct Tier {
     prefix: String,
     /// Mounts with another one have other entries.
     scope: String,
+    usual_read: Mutex<Usual>,
     reading: Mutex<Health>,
     writing: Mutex<Health>,
     /// Entries that exist and could not be used. They are deleted before they are written again.
@@ -92,6 +96,7 @@ impl Tier {
             store,
             prefix,
             scope: scope.into(),
+            usual_read: Mutex::default(),
             reading,
             writing,
             damaged,
@@ -138,7 +143,13 @@ impl Tier {
 
     pub(super) async fn get(&self, name: &str, length: u64) -> Option<Bytes> {
         let store = self.store.get().filter(|_| self.reading.lock().allows())?;
-        let outcome = timeout(READ_PATIENCE, read(&**store, name, length)).await;
+        let (began, patience) =
+            (Time::now(), (8 * self.usual_read.lock().get()).clamp(READ_PATIENCE[0], READ_PATIENCE[1]));
+        let patience = patience + Duration::from_secs_f64(length as f64 / SLOWEST_RATE);
+        let outcome = timeout(patience, read(&**store, name, length)).await;
+        if let Ok(Ok(_) | Err(Error::Gone)) = outcome {
+            self.usual_read.lock().add(began.elapsed());
+        }
         let outcome = outcome.unwrap_or_else(|_| Err(Error::Transient("it is too slow".into())));
         let failure = outcome.as_ref().err().filter(|error| !matches!(error, Error::Gone));
         // A damaged entry says nothing about the others, and is repaired by the write that follows.
@@ -147,14 +158,11 @@ impl Tier {
         if failure.is_some() {
             self.damaged.lock().insert(name.into());
         }
-        (if outcome.is_ok() {
-            &self.hits
-        } else if failure.is_some() {
-            &self.failures
-        } else {
-            &self.misses
-        })
-        .add(1);
+        match (&outcome, failure) {
+            (Ok(_), _) => self.hits.add(1),
+            (_, Some(_)) => self.failures.add(1),
+            (_, None) => self.misses.add(1),
+        }
         outcome.ok()
     }
 

@@ -94,3 +94,22 @@ async fn a_cache_folder_that_vanishes_costs_only_downloads() {
     }
     world.epoch(&mount, &keys).await;
 }
+
+#[tokio::test]
+async fn a_request_that_was_lost_in_an_outage_is_sent_again_after_it() {
+    let world = World::new(&["f=1KB"]);
+    let mount = world.mount_with(|settings| settings.patience = Duration::from_secs(2)).await;
+    mount.list("").await;
+    world.sim.set_link(Link { latency_ms: 3.6e6, ..Link::default() });
+    let repair = async {
+        // The first try, and the second that runs beside it.
+        let gets = std::cell::Cell::new(0);
+        eventually("both are lost", || {
+            gets.set(gets.get() + world.sim.take_counters().gets);
+            gets.get() >= 2
+        })
+        .await;
+        world.sim.set_link(Link::default());
+    };
+    tokio::join!(world.check(&mount, "f"), repair);
+}
