@@ -10,6 +10,7 @@ from typing import Any
 
 import tools
 from bucket import BIN, Bucket, serve
+from readers import keys_below
 from results import LOCAL, Run
 
 REPORTS = BIN.parent / "reports"
@@ -40,6 +41,9 @@ def generate(run: Run, bucket: Bucket, *words: object) -> None:
 
 def bench(run: Run, tool: str, bucket: Bucket, words: Sequence[object], label: str = "", flags: str = "") -> Any:
     with run.mount(tool, bucket, ["--read-only", *flags.split()]) as root:
+        # Without a listing, some peers look up one name at a time, and take ten times as long.
+        with bucket.instant():
+            keys_below(root)
         return feedfs(run, bucket, "bench", *words, root, "--page-cache=drop", "--label", label or tool)
 
 

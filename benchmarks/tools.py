@@ -58,7 +58,7 @@ def mount_command(tool: str, url: str, at: Path, cache: Path, cache_mib: int | N
         f" --custom-endpoint {url}/storage/v1/ --implicit-dirs --file-cache-max-size-mb={cache_mib or -1}"
         " --file-cache-cache-file-for-range-read --file-cache-enable-parallel-downloads --metadata-cache-ttl-secs=-1"
         " --stat-cache-max-size-mb=-1 --type-cache-max-size-mb=-1 --kernel-list-cache-ttl-secs=-1"
-        " --log-severity error --cache-dir CACHE sim AT",
+        " --experimental-enable-json-read --log-severity error --cache-dir CACHE sim AT",
         "rclone": "mount :s3:sim AT --vfs-cache-mode full --dir-cache-time 1000h --attr-timeout 1000h"
         " --vfs-cache-max-age 1000h --use-server-modtime --vfs-fast-fingerprint --vfs-read-chunk-streams 16"
         f" --vfs-read-chunk-size 4M --cache-dir CACHE {limit('--vfs-cache-max-size', 'M')}",

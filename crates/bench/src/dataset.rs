@@ -145,11 +145,15 @@ impl Dataset {
         let fits = boundless || disk.f_blocks == 0 || bytes <= disk.f_bavail.saturating_mul(disk.f_frsize);
         ensure!(fits, "the dataset takes {needed}, and {} has {free} free; shrink it with --scale", root.display());
         control.begin("generating the dataset".into(), bytes);
-        let write = |(path, size): &&(PathBuf, u64)| write_noise(path, *size, control).map(drop);
-        in_parallel(WRITERS, |lane| missing.iter().skip(lane as usize).step_by(WRITERS as usize).try_for_each(write))?;
-        // A close that failed unseen has left its file missing or short.
-        let lost = missing.iter().find(|(path, size)| !path.metadata().is_ok_and(|found| found.len() == *size));
-        lost.map_or(Ok(()), |(path, _)| Err(anyhow::anyhow!("{} was not stored", path.display())))?;
+        let write = |(path, size): &&(PathBuf, u64)| {
+            let file = write_noise(path, *size, control)?;
+            // A mount would report a failed upload at the close, where it goes unseen.
+            if boundless { file.sync_data() } else { Ok(()) }
+                .with_context(|| format!("cannot store {}", path.display()))
+        };
+        // The kernel makes one file at a time in a folder, so each writer takes a stretch of its own.
+        let stretches: Vec<_> = missing.chunks(missing.len().div_ceil(WRITERS as usize).max(1)).collect();
+        in_parallel(stretches.len() as u64, |lane| stretches[lane as usize].iter().try_for_each(write))?;
         rustix::fs::syncfs(File::open(&own)?)?;
 
         fs::create_dir_all(mark.join(format!("{rank}-of-{ranks}")))?;

@@ -28,13 +28,14 @@ pub fn report_failures(done: &Progress, verb: &str) -> anyhow::Result<()> {
 pub struct Meter {
     bar: ProgressBar,
     last_line: Instant,
+    last_done: u64,
 }
 
 impl Meter {
     pub fn new() -> anyhow::Result<Self> {
         let style = ProgressStyle::with_template("{wide_bar} {msg}, {decimal_bytes_per_sec}, {eta} left")?;
         let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
-        Ok(Self { bar, last_line: Instant::now() })
+        Ok(Self { bar, last_line: Instant::now(), last_done: 0 })
     }
 
     pub fn show(&mut self, progress: &Progress) {
@@ -45,7 +46,11 @@ impl Meter {
         self.bar.set_length(bytes);
         self.bar.set_position(bytes_done);
         if !std::io::stderr().is_terminal() && self.last_line.elapsed() >= PLAIN_LINE_EVERY {
-            eprintln!("{words}, {}/s, {} left", size(self.bar.per_sec() as u64), HumanDuration(self.bar.eta()));
+            let (rate, left) = (size(self.bar.per_sec() as u64), HumanDuration(self.bar.eta()));
+            match std::mem::replace(&mut self.last_done, bytes_done) == bytes_done {
+                true => eprintln!("{words}, waiting"),
+                false => eprintln!("{words}, {rate}/s, {left} left"),
+            }
             self.last_line = Instant::now();
         }
         self.bar.set_message(words);

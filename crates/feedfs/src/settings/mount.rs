@@ -86,7 +86,7 @@ struct CacheOptions {
     /// A nearer bucket that many machines use as a second cache, such as s3://cache
     #[arg(long, value_name = "URL")]
     shared_cache: Option<Source>,
-    /// Its store's address [default: the cloud's own]
+    /// Its store's address [default: AWS_ENDPOINT_URL for S3, or else the cloud's own]
     #[arg(long, value_name = "URL")]
     shared_cache_endpoint_url: Option<String>,
     /// The profile in ~/.aws with its credentials, or "anonymous" [default: the usual credentials]

@@ -117,6 +117,7 @@ impl S3 for Face {
             last_modified: Some(object.modified.into()),
             storage_class: Some(dto::StorageClass::from_static(object.storage_class)),
             metadata: Some(object.metadata),
+            content_type: Some("binary/octet-stream".into()),
             ..Default::default()
         }))
     }
