@@ -3,7 +3,7 @@
 import random
 import subprocess
 import time
-from statistics import mean
+from statistics import mean, median
 
 from bucket import BIN, serve
 from readers import drop_page_cache, epoch, header, keys_below, paced, shuffled, streamed, whole, with_label
@@ -20,22 +20,29 @@ SETTLE = 3.0
 
 
 def first(run: Run) -> None:
+    """What keeps the cores busy is noisy, and so is the median of three runs."""
+
+    def epoch_rate(tool: str, listed: bool) -> float:
+        with run.mount(tool, bucket, []) as root:
+            if listed:
+                with bucket.instant():
+                    keys_below(root)
+            return epoch(root, shuffled(IMAGE_KEYS, 1), limit=1e9 if tool == "feedfs" else LIMIT).files_per_second
+
+    def copy_rate(tool: str) -> float:
+        files, _, seconds = copy(run, tool, bucket)
+        assert files == len(IMAGE_KEYS)
+        return files / seconds
+
     with serve([IMAGES]) as bucket:
         for tool in run.mounts:
             for listed in (False, True):
-                with run.mount(tool, bucket, []) as root:
-                    if listed:
-                        with bucket.instant():
-                            keys_below(root)
-                    done = epoch(root, shuffled(IMAGE_KEYS, 1), limit=1e9 if tool == "feedfs" else LIMIT)
                 work = f"First epoch of 20,000 x 110 KB, {'after' if listed else 'without'} a listing (files/s)"
-                run.record(work, tool, done.files_per_second)
+                run.record(work, tool, median(epoch_rate(tool, listed) for _ in range(3 if tool == "feedfs" else 1)))
         work = "Only copying them, beside the feedfs epoch (files/s)"
         run.record(work, "feedfs", run.rows["First epoch of 20,000 x 110 KB, without a listing (files/s)"]["feedfs"])
         for tool in (tool for tool in ("s5cmd", "rclone") if tool in run.peers):
-            files, _, seconds = copy(run, tool, bucket)
-            assert files == len(IMAGE_KEYS)
-            run.record(work, tool, files / seconds)
+            run.record(work, tool, median(copy_rate(tool) for _ in range(3)))
 
 
 def compute(run: Run) -> None:
