@@ -1,8 +1,6 @@
 //! How much the machine lets this process have.
 
-use std::fs::{File, read_to_string};
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::fs::read_to_string;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -49,11 +47,4 @@ pub fn is_in_ram(folder: &Path) -> bool {
 /// Changes when the machine restarts, which is when files that were never synced can lose bytes.
 pub fn boot_id() -> Option<String> {
     read_to_string("/proc/sys/kernel/random/boot_id").ok().map(|id| id.trim().into())
-}
-
-/// For large files. A long write takes large blocks of free RAM for its pages, and in a virtual machine those are
-/// the ones that the host has taken back, which are several times slower to touch.
-pub fn write_in_steps(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
-    const STEP: usize = 32 << 10;
-    (offset..).step_by(STEP).zip(bytes.chunks(STEP)).try_for_each(|(offset, bytes)| file.write_all_at(bytes, offset))
 }

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use super::table::{BLOCK, Record};
 use super::volume::{Volume, sums_path, unlink};
 use super::{Cache, Id, Presence, Room};
-use crate::machine::write_in_steps;
+
 use crate::private::private_file;
 use crate::{MIB, SMALL_FILE, Time};
 
@@ -210,12 +210,12 @@ impl Blob {
     pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let checksum = checksum(offset, bytes) ^ self.record.id.version;
         let _turn = self.writing.lock();
+        self.file.write_all_at(bytes, offset)?;
         if self.size <= SMALL_FILE {
-            self.file.write_all_at(bytes, offset)?;
             let seal = |record: &mut Record| (record.checksum, record.presence) = (checksum, Presence::Verified);
             return self.volume.update(&self.record, Room::ANY, seal).map(drop);
         }
-        write_in_steps(&self.file, bytes, offset)?;
+
         let mut sums = private_file().append(true).create(true).open(sums_path(&self.volume.path(&self.record)))?;
         // After a record that was cut short, every later one would be misread.
         let length = sums.metadata()?.len();

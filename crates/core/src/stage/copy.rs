@@ -15,7 +15,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use super::manifest::{Digest, Record};
 use super::tree::{Place, read_through};
 use super::{Stage, Wanted};
-use crate::machine::write_in_steps;
+
 use crate::policy::links::stays_inside;
 use crate::transfer::Priority;
 use crate::{Error, MIB, Result, SMALL_FILE};
@@ -44,6 +44,16 @@ struct Partial {
     file: File,
     /// The kernel lets one thread write to a file at a time, and the others would spin.
     writing: Mutex<()>,
+}
+
+impl Partial {
+    /// A long write takes large blocks of free RAM for its pages. In a virtual machine those are the ones that the host
+    /// has taken back, which are several times slower to touch.
+    fn write(&self, offset: u64, bytes: &[u8]) -> std::io::Result<()> {
+        const STEP: usize = 32 << 10;
+        let _turn = self.writing.lock();
+        (offset..).step_by(STEP).zip(bytes.chunks(STEP)).try_for_each(|(at, step)| self.file.write_all_at(step, at))
+    }
 }
 
 impl Stage {
@@ -148,11 +158,7 @@ impl Stage {
             let (bytes, file) = (download.take(PIECE.min(range.end - offset)).await?, file.clone());
             self.outcome.lock().progress.bytes_done += bytes.len() as u64;
             digest.update(&bytes);
-            let write = move || {
-                let _turn = file.writing.lock();
-                write_in_steps(&file.file, &bytes, offset)
-            };
-            spawn_blocking(write).await??;
+            spawn_blocking(move || file.write(offset, &bytes)).await??;
         }
         Ok(digest)
     }
