@@ -45,7 +45,12 @@ def mounts(run: Run) -> None:
             for way, (launcher, target) in WAYS.items():
                 (home := run.scratch / "home").mkdir()
                 words = [shutil.copy(BIN / "feedfs", home), "bench", "imagenet", *target, "--existing", "--json"]
-                words += [f"--batch-size={50 if 'files/s' in shape else 1}", "--step-time=0", "--epochs=3", "--page-cache=keep"]
+                words += [
+                    f"--batch-size={50 if 'files/s' in shape else 1}",
+                    "--step-time=0",
+                    "--epochs=3",
+                    "--page-cache=keep",
+                ]
                 words += ["--endpoint-url", bucket.endpoint]
                 output = subprocess.check_output([*launcher, *words], cwd=home, env=tools.environment(bucket, home))
                 first, _, last = json.loads(output)["runs"][0]["epochs"]

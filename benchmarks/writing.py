@@ -41,7 +41,7 @@ def store(bucket: Bucket, tool: str, root: Path, keys: list[str], size: int, ren
         return written - began
     # rclone uploads after the close. It is credited with the time that its last object arrived.
     counters, arrived = bucket.counters(), written
-    while time.monotonic() - arrived < 1.5:
+    while time.monotonic() - arrived < 1.5 or counters["bytes_written"] < size * len(keys):
         time.sleep(0.02)
         if (now := bucket.counters())["writes"] != counters["writes"] or now["bytes_written"] != counters[
             "bytes_written"
