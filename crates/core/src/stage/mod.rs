@@ -140,16 +140,19 @@ impl Stage {
     }
 
     async fn look_up(&self, path: String) -> Vec<Item> {
-        let key = format!("{}{path}", self.prefix);
-        let found = match tree::check(&path) {
-            Ok(()) => self.transfers.head(&key).await.map_err(Error::from).and_then(|head| head.ok_or(Error::NotFound)),
-            Err(error) => Err(error),
+        let found = match self.item(&path).await {
+            // Spaces at the ends count only where a name really has them.
+            Err(Error::NotFound) if path.trim() != path => self.item(path.trim()).await,
+            found => found,
         };
-        found
-            .map(|head| Item { key, meta: Some(head.meta) })
-            .map_err(|error| self.fail(path, &error))
-            .into_iter()
-            .collect()
+        found.map_err(|error| self.fail(path, &error)).into_iter().collect()
+    }
+
+    async fn item(&self, path: &str) -> Result<Item> {
+        tree::check(path)?;
+        let key = format!("{}{path}", self.prefix);
+        let head = self.transfers.head(&key).await?.ok_or(Error::NotFound)?;
+        Ok(Item { key, meta: Some(head.meta) })
     }
 
     fn sift(

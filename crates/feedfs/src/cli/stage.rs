@@ -14,7 +14,7 @@ use feedfs_store::{Scheme, Source};
 use super::progress::{Meter, report_failures};
 use super::rules::Rules;
 use super::size;
-use crate::settings::{BucketOptions, read_text};
+use crate::settings::{BucketOptions, read_list};
 
 #[derive(clap::Args)]
 pub struct Stage {
@@ -48,10 +48,10 @@ impl Stage {
     }
 
     fn listed_paths(&self) -> anyhow::Result<Option<Vec<String>>> {
-        let Some(text) = self.files_from.as_deref().map(read_text).transpose()? else { return Ok(None) };
+        let Some(lines) = self.files_from.as_deref().map(read_list).transpose()? else { return Ok(None) };
         let source = self.source.to_string();
         let below = |line: &str| line.strip_prefix(&source).unwrap_or(line).trim_start_matches("./").to_owned();
-        Ok(Some(text.lines().filter(|line| !line.trim().is_empty()).map(below).collect()))
+        Ok(Some(lines.iter().map(|(_, line)| below(line)).collect()))
     }
 
     async fn copy(&self, selection: Selection) -> anyhow::Result<()> {

@@ -68,8 +68,10 @@ impl Warm {
             _ => bail!("with --order, give at most one PATH: the folder that the listed paths are relative to"),
         };
         let (mut mounts, mut folders) = (ByMount::new(), HashMap::new());
-        for (number, line) in (1..).zip(crate::settings::read_text(list)?.lines()) {
-            if line.trim().is_empty() || !filter.accepts(line) {
+        for (number, line) in crate::settings::read_list(list)? {
+            // Spaces at the ends count only where a name really has them.
+            let line = if line.trim() != line && base.join(&line).exists() { &line } else { line.trim() };
+            if !filter.accepts(line) {
                 continue;
             }
             // Only folders are resolved here. The mount looks up the files much faster, many at a time.

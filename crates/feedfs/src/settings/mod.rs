@@ -28,6 +28,13 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
     Ok(text.strip_prefix('\u{feff}').map(Into::into).unwrap_or(text))
 }
 
+/// Reads a list with one entry a line. Returns those that are not blank, each with its line's number.
+pub fn read_list(path: &Path) -> anyhow::Result<Vec<(usize, String)>> {
+    let text = read_text(path)?;
+    let lines = (1..).zip(text.lines().flat_map(|line| line.split('\r')));
+    Ok(lines.filter(|(_, line)| !line.trim().is_empty()).map(|(number, line)| (number, line.into())).collect())
+}
+
 /// One of the user's folders of the XDG standard.
 fn user_folder(variable: &str, below_home: &str) -> Option<PathBuf> {
     let named = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());

@@ -28,7 +28,7 @@ fn warm_takes_rules_in_the_order_given() {
 fn an_order_file_is_read_as_people_save_it() {
     let (sim, machine) = simulated(&["d/{5}=1KB", "top=1KB"]);
     let _daemon = machine.daemon("s3://sim DIR");
-    let list = format!("\u{feff}d/3\r\n\r\n./d/1\r\n{}\r\ntop", machine.path("d/0").display());
+    let list = format!("\u{feff}d/3 \r\n\r\n./d/1\r{}\r\ntop", machine.path("d/0").display());
     fs::write(machine.home.path().join("order"), list).unwrap();
     assert!(succeeds(&mut machine.feedfs("warm DIR --order order")).contains("fetch 4 files"));
     let mut fetched = 0;

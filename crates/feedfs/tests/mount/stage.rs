@@ -158,10 +158,11 @@ fn nothing_is_written_outside_and_every_failure_is_named() {
 
 #[test]
 fn a_list_of_files_is_read_as_people_save_it() {
-    let (sim, machine) = simulated(&["set/{9}=1KB"]);
-    fs::write(machine.home.path().join("list"), "\u{feff}1\r\n\r\n./2\r\ns3://sim/set/3\r\n1\r\nabsent").unwrap();
+    let (sim, machine) = simulated(&["set/{9}=1KB", "set/5 =1KB"]);
+    let list = "\u{feff}1\r\n\r\n./2\r\ns3://sim/set/3\r\n1\r4 \t\n5 \nabsent";
+    fs::write(machine.home.path().join("list"), list).unwrap();
     fails(&mut machine.feedfs("stage s3://sim/set DIR --files-from list"), "\"absent\": no such file");
-    assert_eq!(staged(&machine), ["1", "2", "3"]);
+    assert_eq!(staged(&machine), ["1", "2", "3", "4", "5 "]);
     assert_eq!(sim.take_counters().lists, 1);
 }
 
