@@ -62,11 +62,10 @@ def renewal(run: Run) -> None:
                 epoch(root, shuffled(keys, 0))
                 with bucket.counting() as counted:
                     seconds[flag] = sum(paced(root, shuffled(keys, seed), 2000).seconds for seed in (1, 2, 3))
-        with run.mount("feedfs", bucket, []) as root, bucket.counting() as once:
-            keys_below(root)
     work = "Warm epochs of over three TTLs"
     run.record(f"{work}, time ÷ that of --ttl -1", "feedfs", seconds[ttl] / seconds[-1])
-    run.record(f"{work}, listings per TTL", "feedfs", counted["lists"] / once["lists"] / (seconds[ttl] / ttl))
+    per_ttl = counted["lists"] / (seconds[ttl] / ttl)
+    run.record(f"{work}, list requests per TTL ÷ a serial listing's", "feedfs", per_ttl / (len(keys) / 1000))
     run.record(f"{work}, single checks per read", "feedfs", counted["heads"] / (3 * len(keys)))
 
 

@@ -17,7 +17,8 @@ READ_ONLY = {"mount-s3": "--read-only", "gcsfuse": "-o ro", "rclone": "--read-on
 WRITABLE = {
     "mount-s3": "--allow-overwrite --allow-delete",
     "gcsfuse": "",
-    "rclone": "--vfs-write-back 0s --transfers 32 --s3-upload-concurrency 32 --s3-chunk-size 16M --s3-disable-checksum"
+    # With no delay at all, rclone fails to upload a file that is renamed right after its close.
+    "rclone": "--vfs-write-back 1ms --transfers 32 --s3-upload-concurrency 32 --s3-chunk-size 16M --s3-disable-checksum"
     " --s3-copy-cutoff 32M",
     "s3fs": "-o multipart_copy_size=32,singlepart_copy_limit=32",
 }

@@ -42,6 +42,7 @@ def store(bucket: Bucket, tool: str, root: Path, keys: list[str], size: int, ren
     # rclone uploads after the close. It is credited with the time that its last object arrived.
     counters, arrived = bucket.counters(), written
     while time.monotonic() - arrived < 1.5 or counters["bytes_written"] < size * len(keys):
+        assert time.monotonic() - arrived < 60, "rclone has stopped uploading"
         time.sleep(0.02)
         if (now := bucket.counters())["writes"] != counters["writes"] or now["bytes_written"] != counters[
             "bytes_written"

@@ -4,6 +4,7 @@
 //! that runs out while the folder is in use. A survey gets a few pages of credit for each such use, so it stops when
 //! they do, and an idle mount sends nothing.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -61,6 +62,10 @@ pub struct Activity {
 }
 
 impl Activity {
+    fn is_renewing(&self) -> bool {
+        self.renews && self.running[1].is_some()
+    }
+
     fn checks_worth_a_listing(&self) -> u64 {
         CHECKS.max(self.pages * CHECKS_PER_PAGE)
     }
@@ -97,8 +102,20 @@ impl Namespace {
             too_large || enough(tally)
         };
         let mut intake = Intake::new(&self.index, listing, folder, &enough);
-        self.transfers.list_all(&folder.prefix, listing.deep, &listing.credit, &mut intake).await?;
+        let landmarks = self.landmarks(folder, listing.deep);
+        self.transfers.list_all(&folder.prefix, listing.deep, landmarks, &listing.credit, &mut intake).await?;
         Ok(intake.finish())
+    }
+
+    /// Known keys at which to split a listing. Its pages must overlap, even after a few more files have come.
+    fn landmarks(&self, folder: &Arc<Folder>, deep: bool) -> Vec<String> {
+        let (spacing, mut files, mut landmarks) = ((self.transfers.store.page_size() * 63 / 64).max(1), 0, Vec::new());
+        let _ = self.known_files(folder, deep, &mut |file| {
+            files += 1;
+            landmarks.extend((files % spacing == 0).then(|| file.key()));
+            ControlFlow::Continue(())
+        });
+        landmarks
     }
 
     async fn run(self: Arc<Self>, folder: Arc<Folder>, listing: Arc<Listing>) {
@@ -160,7 +177,7 @@ impl Namespace {
 
     /// A name in this folder took a request to find.
     pub(super) fn note_check(self: &Arc<Self>, folder: &Arc<Folder>, found_folder: bool) {
-        if self.ttl == Ttl::ZERO {
+        if self.ttl == Ttl::ZERO || folder.ancestors().any(|above| above.activity.lock().is_renewing()) {
             return;
         }
         let now = Time::now();

@@ -3,7 +3,8 @@
 //! Each segment starts at a guessed key and follows the store's tokens. It ends when the last key of one of its pages is
 //! on the first page of the next segment, or when the store says that the listing has ended. That overlap is the only
 //! thing trusted, so no key is lost on a store that sorts in another order or ignores where it was asked to start.
-//! Byte order is used only to decide what is worth trying.
+//! Byte order is used only to decide what is worth trying. A repeated listing needs no guesses: it has landmarks, keys
+//! that were a little less than a page apart the last time.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -43,6 +44,9 @@ pub struct Segments<T> {
     segments: VecDeque<Segment<T>>,
     hasher: RandomState,
     guesser: Guesser,
+    landmarks: VecDeque<String>,
+    /// The highest key that was seen or asked for.
+    furthest: String,
     prefix_length: usize,
     may_split: bool,
     disordered: bool,
@@ -53,11 +57,14 @@ pub struct Segments<T> {
 }
 
 impl<T> Segments<T> {
-    pub fn new(prefix: &str, may_split: bool) -> Self {
+    /// `landmarks` are in byte order.
+    pub fn new(prefix: &str, may_split: bool, landmarks: Vec<String>) -> Self {
         Self {
             segments: [Segment::new(0, String::new(), ListFrom::Start)].into(),
             hasher: RandomState::new(),
             guesser: Guesser::default(),
+            landmarks: landmarks.into(),
+            furthest: String::new(),
             prefix_length: prefix.len(),
             may_split,
             disordered: false,
@@ -78,15 +85,40 @@ impl<T> Segments<T> {
     }
 
     pub fn has_request(&self) -> bool {
-        self.segments.iter().any(|segment| matches!(segment.state, State::Ready(_)))
+        self.count(|state| matches!(state, State::Asked)) < IN_FLIGHT
+            && self.count(|state| matches!(state, State::Ready(_))) > 0
+    }
+
+    fn count(&self, wanted: fn(&State) -> bool) -> usize {
+        self.segments.iter().filter(|segment| wanted(&segment.state)).count()
     }
 
     /// The request that the output will need soonest.
     pub fn request(&mut self) -> Option<(SegmentId, ListFrom)> {
-        let segment = self.segments.iter_mut().find(|segment| matches!(segment.state, State::Ready(_)))?;
-        let State::Ready(from) = std::mem::replace(&mut segment.state, State::Asked) else { return None };
+        let at = self.segments.iter().position(|segment| matches!(segment.state, State::Ready(_)));
+        let at = at.filter(|_| self.has_request())?;
+        let State::Ready(from) = std::mem::replace(&mut self.segments[at].state, State::Asked) else { return None };
         self.requests += 1;
-        Some((segment.id, from))
+        if at + 1 == self.segments.len() && self.may_split && !self.disordered {
+            let passed = self.landmarks.iter().take_while(|landmark| **landmark <= self.furthest).count();
+            self.landmarks.drain(..passed);
+            if let Some(start) = self.landmarks.pop_front() {
+                self.insert(at + 1, start);
+            }
+        }
+        Some((self.segments[at].id, from))
+    }
+
+    fn insert(&mut self, at: usize, start: String) {
+        self.reach(&start);
+        self.segments.insert(at, Segment::new(self.created, start.clone(), ListFrom::After(start)));
+        self.created += 1;
+    }
+
+    fn reach(&mut self, key: &str) {
+        if key > self.furthest.as_str() {
+            self.furthest = key.into();
+        }
     }
 
     /// The store refused to start at a guessed key.
@@ -98,6 +130,7 @@ impl<T> Segments<T> {
     /// Takes a page that was asked for at `asked`. `absorb` gets each page's new keys as early as possible.
     pub fn arrived(&mut self, id: SegmentId, page: Page, asked: Time, absorb: &mut impl FnMut(Vec<Item>, Time) -> T) {
         let Some(at) = self.segments.iter().position(|segment| segment.id == id) else { return };
+        page.items.last().into_iter().for_each(|last| self.reach(&last.key));
         let segment = &mut self.segments[at];
         self.page_size = self.page_size.max(page.items.len());
         self.disordered |= page.disordered;
@@ -170,10 +203,9 @@ impl<T> Segments<T> {
         if !self.may_split || self.disordered {
             return;
         }
-        let busy = |wanted: fn(&State) -> bool| self.segments.iter().filter(|segment| wanted(&segment.state)).count();
-        let spent = self.requests + busy(|state| matches!(state, State::Ready(_)));
+        let spent = self.requests + self.count(|state| matches!(state, State::Ready(_)));
         let earned = (WASTE * self.keys as f64 / self.page_size as f64) as usize + FREE_GUESSES;
-        let idle = IN_FLIGHT.saturating_sub(busy(|state| !matches!(state, State::Done)));
+        let idle = IN_FLIGHT.saturating_sub(self.count(|state| !matches!(state, State::Done)));
         let count = GUESSES_PER_PAGE.min(idle).min(earned.saturating_sub(spent));
         if count == 0 {
             return;
@@ -182,8 +214,7 @@ impl<T> Segments<T> {
         self.guesser.learn(&keys);
         let bound = self.segments.get(at + 1).map(|next| next.start.as_str());
         for start in self.guesser.guesses(&keys, bound, self.prefix_length, count).into_iter().rev() {
-            self.segments.insert(at + 1, Segment::new(self.created, start.clone(), ListFrom::After(start)));
-            self.created += 1;
+            self.insert(at + 1, start);
         }
     }
 }

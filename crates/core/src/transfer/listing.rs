@@ -58,8 +58,15 @@ pub trait Sink {
 }
 
 impl Transfers {
-    pub async fn list_all(&self, prefix: &str, deep: bool, credit: &Credit, sink: &mut impl Sink) -> Result<()> {
-        let mut segments = Segments::new(prefix, self.store.lists_from_any_key());
+    pub async fn list_all(
+        &self,
+        prefix: &str,
+        deep: bool,
+        landmarks: Vec<String>,
+        credit: &Credit,
+        sink: &mut impl Sink,
+    ) -> Result<()> {
+        let mut segments = Segments::new(prefix, self.store.lists_from_any_key(), landmarks);
         let mut in_flight = FuturesUnordered::new();
         while !segments.is_done() {
             if sink.has_had_enough() {
@@ -115,6 +122,6 @@ impl Transfers {
     pub async fn list_tree(&self, prefix: &str, take: impl FnMut(Vec<Item>) -> bool) -> Result<()> {
         let credit = Credit::default();
         credit.join();
-        self.list_all(prefix, true, &credit, &mut Unordered { take, wants_more: true }).await
+        self.list_all(prefix, true, Vec::new(), &credit, &mut Unordered { take, wants_more: true }).await
     }
 }

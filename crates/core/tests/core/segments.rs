@@ -34,10 +34,10 @@ struct Outcome {
 }
 
 /// With a seed, replies come in random order and pages are often short. Without, they come in full rounds.
-fn list(store: Store, mut keys: Vec<String>, page_size: usize, seed: Option<u64>) -> Outcome {
+fn list(store: Store, mut keys: Vec<String>, page_size: usize, seed: Option<u64>, landmarks: &[String]) -> Outcome {
     keys.sort_by_cached_key(|key| store.rank(key));
     let mut random = fastrand::Rng::with_seed(seed.unwrap_or(0));
-    let (mut segments, mut asked) = (Segments::new("", true), Vec::new());
+    let (mut segments, mut asked) = (Segments::new("", true, landmarks.into()), Vec::new());
     let mut outcome = Outcome { keys: Vec::new(), requests: 0, round_trips: 0, disordered: false };
     while !segments.is_done() {
         asked.extend(std::iter::from_fn(|| segments.request()));
@@ -71,13 +71,18 @@ fn list(store: Store, mut keys: Vec<String>, page_size: usize, seed: Option<u64>
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config { cases: 1200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
-    fn every_key_is_listed_on_any_store(keys in prop::collection::btree_set("[ab0-2./é]{1,7}", 0..300), page in 1..20usize, seed: u64) {
+    fn every_key_is_listed_on_any_store(keys in prop::collection::btree_set("[ab0-2./é]{1,7}", 0..300), outdated in prop::collection::btree_set("[ab0-2./é]{1,7}", 0..60), page in 1..20usize, seed: u64) {
         let keys: Vec<_> = keys.into_iter().collect();
+        let landmarks: Vec<_> = match seed % 3 {
+            0 => Vec::new(),
+            1 => keys.iter().step_by(page.max(2) - 1).cloned().collect(),
+            _ => outdated.into_iter().collect(),
+        };
         for store in [Store::Sorted, Store::ByComponent, Store::Hashed, Store::IgnoresStart, Store::RefusesStart] {
-            let mut outcome = list(store, keys.clone(), page, Some(seed));
+            let mut outcome = list(store, keys.clone(), page, Some(seed), &landmarks);
             if matches!(store, Store::ByComponent | Store::Hashed) || (store == Store::IgnoresStart && outcome.disordered) {
                 outcome.keys.sort();
                 outcome.keys.dedup();
@@ -106,9 +111,13 @@ fn common_layouts_list_in_parallel_with_little_waste() {
         ("two trees", &|n| format!("{}/train/{:012}.x", ["images", "labels"][n % 2], n * 3)),
     ];
     for (name, layout) in layouts {
-        let outcome = list(Store::Sorted, (0..200_000).map(layout).collect(), 1000, None);
+        let outcome = list(Store::Sorted, (0..200_000).map(layout).collect(), 1000, None, &[]);
         let Outcome { requests, round_trips, .. } = outcome;
         assert!(outcome.keys.len() == 200_000 && outcome.keys.is_sorted());
         assert!(requests <= 500 && round_trips <= 24, "{name}: {requests} requests in {round_trips} round trips");
+
+        let landmarks: Vec<_> = outcome.keys.iter().skip(983).step_by(984).cloned().collect();
+        let again = list(Store::Sorted, outcome.keys.clone(), 1000, None, &landmarks);
+        assert_eq!((again.keys == outcome.keys, again.requests, again.round_trips), (true, 204, 7), "{name}");
     }
 }
