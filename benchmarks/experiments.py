@@ -25,9 +25,12 @@ def feedfs(run: Run, bucket: Bucket, *words: object) -> Any:
     return json.loads(done.stdout)
 
 
-def workload(run: Run, files: int, size: int, batch: int, step: float, workers: int, epochs: int = 2) -> Path:
+def workload(
+    run: Run, files: int, size: int, batch: int, step: float, workers: int, epochs: int = 2, steps: int = -1
+) -> Path:
     dataset = {"num_files_train": files, "record_length": size}
-    reader, train = {"batch_size": batch, "read_threads": workers}, {"epochs": epochs, "computation_time": step}
+    reader = {"batch_size": batch, "read_threads": workers}
+    train = {"epochs": epochs, "computation_time": step, "total_training_steps": steps}
     path = run.scratch / "workload.yaml"
     path.write_text(json.dumps({"model": f"{files} files", "dataset": dataset, "reader": reader, "train": train}))
     return path
@@ -93,10 +96,10 @@ def cache_and_workers(run: Run) -> None:
 
 
 def accelerators(run: Run) -> None:
-    """Memblaze's sweep, with unet3d's steps and samples a twentieth of its size. The disk is the faster store."""
-    words, results = [workload(run, 168, 7_330_000, 7, 0.323, 4, epochs=1)], []
+    """Memblaze's sweep, with unet3d's steps and samples a fortieth of its size. The disk is the faster store."""
+    words, results = [workload(run, 8 * 168, 3_665_000, 7, 0.323, 4, epochs=1, steps=24)], []
     run.local.mkdir()
-    with serve([], total_mbps=700) as bucket:
+    with serve([], total_mbps=350) as bucket:
         generate(run, bucket, *words)
         for count in (1, 2, 4, 8):
             for tool in [LOCAL, *run.mounts]:

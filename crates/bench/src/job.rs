@@ -79,10 +79,10 @@ impl Job<'_> {
 
     pub fn run(&self) -> anyhow::Result<(Vec<Epoch>, Option<Device>)> {
         let (steps, accelerators) = (self.steps(), self.accelerators * self.rank.ranks);
-        // Utilization leaves the first step out.
+        let fewest = self.workload.fewest_steps(self.workers);
         ensure!(
-            steps >= 2 || self.workload.only_writes(),
-            "with {accelerators} accelerators an epoch has {steps} steps, and it needs 2; raise --scale"
+            steps >= fewest || self.workload.only_writes(),
+            "with {accelerators} accelerators an epoch has {steps} steps, and it needs {fewest}; raise --scale, or lower --workers"
         );
         ensure!(self.accelerators * self.workers <= MOST_THREADS, "one machine can run up to {MOST_THREADS} readers");
         let (running, ended) = mpsc::channel();

@@ -137,6 +137,12 @@ impl Workload {
         self.shape.files == 0 && self.checkpoints.is_some()
     }
 
+    /// Utilization leaves out the first step, during which every reader fetches a batch. An epoch that is little longer
+    /// than that would pass on any storage.
+    pub fn fewest_steps(&self, workers: u64) -> u64 {
+        if self.step_seconds > 0.0 { 2 * workers } else { 2 }
+    }
+
     pub fn check(&self) -> anyhow::Result<()> {
         let Shape { files, samples_per_file, sample_bytes, sample_stdev, .. } = self.shape;
         let counts = [samples_per_file, sample_bytes, self.batch, self.workers, self.epochs, self.piece_bytes];

@@ -53,6 +53,16 @@ fn a_slow_bucket_starves_the_accelerator() {
 }
 
 #[test]
+fn an_epoch_that_is_all_read_ahead_cannot_pass() {
+    let (sim, machine) = simulated(&["{8}=1KB"]);
+    sim.set_link(feedfs_sim::Link { latency_ms: 500.0, ..Default::default() });
+    let words = "bench cosmoflow s3://sim --existing --epochs 1 --page-cache keep -o prefetch=off";
+    fails(&mut machine.feedfs(&format!("{words} --accelerators 2")), "has 4 steps, and it needs 8");
+    let runs = json(&mut machine.feedfs(&format!("{words} --search --step-time 0.000001")))["runs"].clone();
+    assert!(runs[0]["num_accelerators"] == 1 && runs[1].is_null(), "{runs}");
+}
+
+#[test]
 fn generating_resumes_and_spares_other_files() {
     let machine = with_workload(simulated(&[]).1);
     succeeds(&mut machine.feedfs("bench tiny.yaml DIR"));
@@ -90,10 +100,9 @@ fn every_preset_runs_when_scaled() {
         ("imagenet", 1e-5),
         ("checkpoint", 1e-5),
     ] {
-        let said = succeeds(
-            &mut machine
-                .feedfs(&format!("bench {name} DIR --scale {scale} --epochs 1 --batch-size 2 --step-time 0.001")),
-        );
+        let said = succeeds(&mut machine.feedfs(&format!(
+            "bench {name} DIR --scale {scale} --epochs 1 --workers 1 --batch-size 2 --step-time 0.001"
+        )));
         assert!(said.contains("Scaled to") && said.contains("MB/s"), "{said}");
     }
 }

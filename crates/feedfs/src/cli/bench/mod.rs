@@ -189,7 +189,15 @@ impl Bench {
             };
             for &workers in &workers {
                 runs.extend(match self.search {
-                    true => search(most_possible(&workload, &dataset), |accelerators| run(accelerators, workers))?,
+                    true => {
+                        let most = most_possible(&workload, &dataset, workers);
+                        let tried = search(most, |accelerators| run(accelerators, workers))?;
+                        if most < MOST_ACCELERATORS && tried.iter().all(|run| run.metric.passes()) {
+                            let label = &target.label;
+                            notes.push(format!("{label} may feed more than {most} x {workers}; raise --scale to see."));
+                        }
+                        tried
+                    }
                     false => self
                         .accelerators
                         .iter()
@@ -206,9 +214,10 @@ impl Bench {
     }
 }
 
-/// With more, an epoch would have fewer than two steps.
-fn most_possible(workload: &Workload, dataset: &Dataset) -> u64 {
-    (dataset.files.len() as u64 * dataset.samples_per_file / workload.batch / 2).clamp(1, MOST_ACCELERATORS)
+/// With more, an epoch would have too few steps.
+fn most_possible(workload: &Workload, dataset: &Dataset, workers: u64) -> u64 {
+    (dataset.files.len() as u64 * dataset.samples_per_file / workload.batch / workload.fewest_steps(workers))
+        .clamp(1, MOST_ACCELERATORS)
 }
 
 /// Doubles the accelerators until a run fails, and then halves the gap.
