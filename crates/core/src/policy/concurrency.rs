@@ -26,14 +26,15 @@ pub struct Concurrency {
     classes: [SizeClass; 8],
     slowdowns: Vec<f64>,
     throttled: usize,
-    was_full: bool,
+    /// The most that were in flight, in this round, when another had to wait.
+    fullest: usize,
     found_limit: bool,
 }
 
 impl Default for Concurrency {
     fn default() -> Self {
         let classes = Default::default();
-        Self { window: FIRST, classes, slowdowns: Vec::new(), throttled: 0, was_full: false, found_limit: false }
+        Self { window: FIRST, classes, slowdowns: Vec::new(), throttled: 0, fullest: 0, found_limit: false }
     }
 }
 
@@ -42,9 +43,9 @@ impl Concurrency {
         self.window as usize
     }
 
-    /// A request had to wait for the window. One that is never full has no reason to grow.
-    pub fn filled(&mut self) {
-        self.was_full = true;
+    /// A request had to wait, for the window or for memory. A window that is never full has no reason to grow.
+    pub fn filled(&mut self, in_flight: usize) {
+        self.fullest = self.fullest.max(in_flight);
     }
 
     pub fn throttled(&mut self) {
@@ -77,17 +78,20 @@ impl Concurrency {
             0.5
         } else {
             match median(&mut self.slowdowns) {
-                _ if !self.was_full => 1.0,
+                _ if self.fullest == 0 => 1.0,
                 slowdown if slowdown > SHRINK_ABOVE => (SHRINK_ABOVE / slowdown).clamp(0.5, 0.9),
-                slowdown if slowdown > GROW_BELOW => 1.0,
+                slowdown if slowdown > GROW_BELOW || self.fullest < self.window() => 1.0,
                 _ if self.found_limit => 1.2,
                 _ => 2.0,
             }
         };
         self.found_limit |= factor < 1.0;
+        if factor < 1.0 && self.fullest > 0 {
+            self.window = self.window.min(self.fullest as f64);
+        }
         self.window = (self.window * factor).clamp(LEAST, WIDEST as f64);
         self.slowdowns.clear();
-        (self.throttled, self.was_full) = (0, false);
+        (self.throttled, self.fullest) = (0, 0);
     }
 }
 
@@ -100,13 +104,14 @@ mod tests {
     use super::*;
 
     /// The window that a link settles on, when `capacity` requests fill it and it throttles those past `allowed`.
-    fn settle(capacity: f64, allowed: f64) -> f64 {
+    /// There is memory for `room` of them.
+    fn settle(capacity: f64, allowed: f64, room: usize) -> f64 {
         let (mut control, mut random) = (Concurrency::default(), fastrand::Rng::with_seed(1));
         let mut windows = Vec::new();
         for request in 0..40_000 {
-            let in_flight = if request < 20 { 1.0 } else { control.window() as f64 };
+            let in_flight = if request < 20 { 1.0 } else { control.window().min(room) as f64 };
             let tail = if random.f64() < 0.05 { 10.0 } else { 1.0 };
-            control.filled();
+            control.filled(in_flight as usize);
             if random.f64() > allowed / in_flight {
                 control.throttled();
             } else {
@@ -119,15 +124,15 @@ mod tests {
 
     #[test]
     fn the_window_fills_the_link_and_little_more() {
-        for capacity in [5.0, 40.0, 200.0] {
-            let window = settle(capacity, f64::MAX);
+        for (capacity, room) in [(5.0, WIDEST), (5.0, 25), (40.0, WIDEST), (200.0, WIDEST)] {
+            let window = settle(capacity, f64::MAX, room);
             assert!((capacity..=2.2 * capacity).contains(&window), "{capacity}: {window}");
         }
     }
 
     #[test]
     fn throttling_holds_the_window_down() {
-        let window = settle(500.0, 50.0);
+        let window = settle(500.0, 50.0, WIDEST);
         assert!((25.0..=65.0).contains(&window), "{window}");
     }
 }

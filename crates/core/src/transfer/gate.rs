@@ -69,13 +69,12 @@ impl State {
         let width = within_descriptors([DEMAND_REQUESTS, WIDEST, UPLOAD_REQUESTS][priority.lane()]);
         let adapts = priority.lane() == Priority::Ahead.lane();
         let width = if adapts { width.min(self.concurrency.window()) } else { width };
-        if lane.requests >= width && adapts {
-            self.concurrency.filled();
-        }
         let fits = lane.requests == 0 || (lane.requests < width && lane.memory + memory <= LANE_MEMORY);
         if fits {
             lane.requests += 1;
             lane.memory += memory;
+        } else if adapts {
+            self.concurrency.filled(lane.requests);
         }
         fits
     }
