@@ -156,7 +156,10 @@ impl Plan {
     fn follow(&mut self, file: usize) {
         // Nearer neighbours are often one sample's own image and label, which a shuffled reader also reads together.
         if let Some(earlier) = file.checked_sub(3) {
-            let follows = self.epochs.was_read_within(earlier, (self.len() as u64 / 16).clamp(6, 256));
+            let lately = (self.len() / 16).clamp(6, 256);
+            // Files that are read at once finish in any order, so some further back count too.
+            let further = [8, 32].into_iter().filter(|gap| 2 * gap <= lately).filter_map(|gap| file.checked_sub(gap));
+            let follows = further.chain([earlier]).any(|other| self.epochs.was_read_within(other, lately as u64));
             self.in_order += (f64::from(u8::from(follows)) - self.in_order) / self.reads().min(16) as f64;
         } else if self.reads() <= 3 {
             self.in_order = 1.0;
@@ -252,5 +255,24 @@ impl Schedule for Plan {
 
     fn unread_bytes(&self) -> u64 {
         self.ledger.unread_bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn name_order_is_told_from_a_shuffle_however_many_read_at_once() {
+        for (at_once, in_order) in [(1, true), (8, true), (32, true), (2000, false)] {
+            let mut files: Vec<_> = (0..2000).collect();
+            let mut random = fastrand::Rng::with_seed(1);
+            files.chunks_mut(at_once).for_each(|batch| random.shuffle(batch));
+            let mut plan = Plan::new(vec![1000; 2000], 300_000, true, Time(1));
+            for file in files {
+                plan.read(file, false, Time(1));
+                assert!(plan.reads() < 64 || plan.is_in_order() == in_order, "{at_once} at once, at {file}");
+            }
+        }
     }
 }

@@ -62,7 +62,8 @@ async fn shards_in_name_order_fetch_the_next_ones() {
         |settings: &mut Settings| (settings.prefetch, settings.cache_size) = (true, CacheSize::Bytes(30 * MIB));
     let (mount, keys) = (world.mount_with(settings).await, world.keys(""));
     read_slowly(&world, &mount, &keys[500..1000]).await;
-    assert!(world.quiet().await.bytes < 60_000_000);
+    let bytes = world.quiet().await.bytes;
+    assert!(bytes < 60_000_000, "{bytes}");
     assert_eq!(missing(&world, &keys[1000..1020]).await, 0);
 }
 
