@@ -89,6 +89,10 @@ impl Dataset {
         Ok(Self { files, samples_per_file, label_bytes: 0, index: None, own: None })
     }
 
+    pub fn samples(&self) -> u64 {
+        self.files.len() as u64 * self.samples_per_file
+    }
+
     pub fn bytes(&self) -> u64 {
         self.files.iter().map(|(_, size)| size + self.label_bytes).sum()
     }

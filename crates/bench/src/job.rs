@@ -72,8 +72,7 @@ fn cpu_seconds() -> f64 {
 
 impl Job<'_> {
     pub fn steps(&self) -> u64 {
-        let samples = self.dataset.files.len() as u64 * self.dataset.samples_per_file;
-        let steps = samples / self.workload.batch.saturating_mul(self.accelerators * self.rank.ranks);
+        let steps = self.dataset.samples() / self.workload.batch.saturating_mul(self.accelerators * self.rank.ranks);
         steps.min(self.workload.most_steps.unwrap_or(u64::MAX))
     }
 
@@ -128,7 +127,7 @@ impl Job<'_> {
             fastrand::Rng::with_seed(number).shuffle(&mut order);
         }
         let samples = steps * workload.batch * self.accelerators;
-        let share = samples as f64 / (order.len() as u64 * dataset.samples_per_file) as f64;
+        let share = samples as f64 / dataset.samples() as f64;
         control.begin(format!("epoch {number} of {}", workload.epochs), (dataset.bytes() as f64 * share) as u64);
         let (barrier, failed) = (Barrier::new(self.accelerators as usize), AtomicBool::new(false));
         let shared = Shared { order, steps, earlier: (number - 1) * steps, barrier, failed };

@@ -89,6 +89,10 @@ impl<T> Segments<T> {
             && self.count(|state| matches!(state, State::Ready(_))) > 0
     }
 
+    fn splits(&self) -> bool {
+        self.may_split && !self.disordered
+    }
+
     fn count(&self, wanted: fn(&State) -> bool) -> usize {
         self.segments.iter().filter(|segment| wanted(&segment.state)).count()
     }
@@ -99,7 +103,7 @@ impl<T> Segments<T> {
         let at = at.filter(|_| self.has_request())?;
         let State::Ready(from) = std::mem::replace(&mut self.segments[at].state, State::Asked) else { return None };
         self.requests += 1;
-        if at + 1 == self.segments.len() && self.may_split && !self.disordered {
+        if at + 1 == self.segments.len() && self.splits() {
             let passed = self.landmarks.iter().take_while(|landmark| **landmark <= self.furthest).count();
             self.landmarks.drain(..passed);
             if let Some(start) = self.landmarks.pop_front() {
@@ -200,7 +204,7 @@ impl<T> Segments<T> {
     }
 
     fn split(&mut self, at: usize, items: &[Item]) {
-        if !self.may_split || self.disordered {
+        if !self.splits() {
             return;
         }
         let spent = self.requests + self.count(|state| matches!(state, State::Ready(_)));

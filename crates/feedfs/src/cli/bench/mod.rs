@@ -216,8 +216,7 @@ impl Bench {
 
 /// With more, an epoch would have too few steps.
 fn most_possible(workload: &Workload, dataset: &Dataset, workers: u64) -> u64 {
-    (dataset.files.len() as u64 * dataset.samples_per_file / workload.batch / workload.fewest_steps(workers))
-        .clamp(1, MOST_ACCELERATORS)
+    (dataset.samples() / workload.batch / workload.fewest_steps(workers)).clamp(1, MOST_ACCELERATORS)
 }
 
 /// Doubles the accelerators until a run fails, and then halves the gap.
