@@ -55,16 +55,31 @@ impl Page {
 }
 
 impl Fs {
+    /// The kernel may still hold a folder that another has replaced, as after a rename whose caller was killed. Names
+    /// are then found in the new one, so that each is one inode by either way.
+    async fn present_folder(&self, ino: Ino) -> Result<Arc<Folder>> {
+        let folder = self.folder(ino)?;
+        if !folder.is_gone() {
+            return Ok(folder);
+        }
+        let path = &folder.prefix[self.namespace.root.prefix.len()..];
+        match Box::pin(self.namespace.resolve(path)).await {
+            Ok(Entry::Folder(present)) => Ok(present),
+            Ok(Entry::File(_)) | Err(Error::NotFound | Error::NotFolder) => Ok(folder),
+            Err(error) => Err(error),
+        }
+    }
+
     pub async fn lookup(&self, parent: Ino, name: &str, thread: u32) -> Result<Found> {
         self.wait_for_orphaned_change(parent, name).await;
         let mut versions_lost = 0;
         loop {
-            let folder = self.folder(parent)?;
+            let folder = self.present_folder(parent).await?;
             let is_renaming =
                 || self.writer.as_ref().is_some_and(|writer| writer.surroundings.processes.is_renaming(thread));
             let outcome = self.namespace.sight(&folder, name, thread, is_renaming).await;
-            // It has been renamed meanwhile, so the answer is about a key that it no longer has.
-            if folder.is_gone() && !Arc::ptr_eq(&folder, &self.folder(parent)?) {
+            // It has been renamed or replaced meanwhile, so the index has not taken the answer in.
+            if folder.is_gone() && !Arc::ptr_eq(&folder, &self.present_folder(parent).await?) {
                 continue;
             }
             let Sighting { entry, lease } = outcome?;
@@ -107,7 +122,7 @@ impl Fs {
         count: usize,
         thread: u32,
     ) -> Result<Page> {
-        let folder = self.folder(ino)?;
+        let folder = self.present_folder(ino).await?;
         let earlier = if offset == 0 { None } else { self.folders.lock().get(&handle).cloned() };
         let snapshot = match earlier {
             Some(snapshot) => snapshot,
@@ -117,7 +132,7 @@ impl Fs {
         let mut first = offset.saturating_sub(DOTS) as usize;
         loop {
             let batch = snapshot.from(first, count).await?;
-            let folder = self.folder(ino)?;
+            let folder = self.present_folder(ino).await?;
             let batch = self.namespace.current(&folder, batch).await?;
             let length = batch.len();
             let entries: Vec<_> = (first..).zip(batch).filter_map(|(index, entry)| Some((index, entry?))).collect();

@@ -82,6 +82,13 @@ fn a_killed_callers_late_rename_spares_a_newer_save() {
 }
 
 #[test]
+fn a_name_is_one_inode_after_a_folder_has_replaced_its_own() {
+    for seed in [28308, 42021] {
+        assert_eq!(simulate(seed, false).violations, Vec::<String>::new());
+    }
+}
+
+#[test]
 fn no_seed_breaks_a_promise() {
     let seeds = seeds();
     let next = AtomicU64::new(seeds.start);
