@@ -12,6 +12,7 @@ mod open;
 mod passthrough;
 mod paths;
 mod reading;
+mod refusals;
 mod rename;
 mod report;
 mod writing;
@@ -45,6 +46,7 @@ use self::census::Census;
 use self::inodes::Inodes;
 use self::locking::Locking;
 use self::open::Paths;
+use self::refusals::Refusals;
 use crate::cache::Cache;
 use crate::meters::Demand;
 use crate::namespace::{Entries, Entry, Event, Folder, Listener, Namespace};
@@ -80,6 +82,7 @@ pub struct Fs {
     paths: Paths,
     census: Census,
     locking: Locking,
+    refusals: Refusals,
     /// The names whose change goes on although its caller was killed. The kernel no longer holds their folders.
     orphaned: watch::Sender<Vec<(Ino, String)>>,
     /// The snapshots of open folders.
@@ -148,6 +151,7 @@ impl Fs {
             paths: Paths::default(),
             census: Census::default(),
             locking: Locking::default(),
+            refusals: Refusals::default(),
             orphaned: watch::Sender::default(),
             folders: Mutex::default(),
             next_handle: AtomicU64::new(1),

@@ -83,6 +83,7 @@ impl Fs {
         let folder = self.folder_to_write(parent, name)?;
         if self.namespace.known(&folder, name).is_some() {
             // The kernel remembered it as absent. It answers this by looking again.
+            self.refusals.note(intent.thread, format!("{}{name}", folder.prefix));
             return Err(Error::Stale);
         }
         let modified = Time::now().seconds();
@@ -119,6 +120,16 @@ impl Fs {
 
     /// Every open that succeeds is followed by a `release_writer`.
     pub async fn open_to_write(self: &Arc<Self>, ino: Ino, intent: Intent) -> Result<(OpenId, Opened)> {
+        let file = self.file(ino)?;
+        let is_second_try = self.refusals.is_second_try(intent.thread, &file);
+        let outcome = self.try_to_open(ino, intent, is_second_try).await;
+        if matches!(outcome, Err(Error::Stale)) && !is_second_try {
+            self.refusals.note(intent.thread, file.key());
+        }
+        outcome
+    }
+
+    async fn try_to_open(self: &Arc<Self>, ino: Ino, intent: Intent, is_second_try: bool) -> Result<(OpenId, Opened)> {
         let writer = self.writer()?;
         // A file that is still being made may have several writers.
         if !self.settings.may_overwrite && !self.file(ino)?.has_changes() {
@@ -135,7 +146,8 @@ impl Fs {
             Admission::Doomed(draft) => return Err(Replacement(draft).finished().await),
         };
         let mut open = Tentative { fs: self.clone(), ino, id: Some(id) };
-        if !self.is_still_named(&file) {
+        let may_be_outdated = |file: &File| is_second_try && !self.namespace.was_deleted(file);
+        if !self.is_still_named(&file) && !may_be_outdated(&file) {
             return Err(Error::Stale);
         }
         // Appending carries on the object's lineage, which only a look at it gives.
@@ -151,7 +163,7 @@ impl Fs {
             }
         };
         let file = draft.entry();
-        if file.is_gone() || !draft.has_name() {
+        if (file.is_gone() && !may_be_outdated(&file)) || !draft.has_name() {
             return Err(Error::Stale);
         }
         self.namespace.note_writing(file.folder(), file.name());

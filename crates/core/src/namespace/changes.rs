@@ -116,6 +116,11 @@ impl Namespace {
         self.index.deleted(parent, name);
     }
 
+    /// Whether this mount has deleted or renamed the file, or its folder is gone.
+    pub fn was_deleted(&self, file: &File) -> bool {
+        file.folder().is_gone() || self.index.was_deleted_since(file)
+    }
+
     /// The inode no longer stands for what the bucket holds under its name.
     pub fn disown(&self, file: &File) {
         self.index.withdraw(file);

@@ -118,6 +118,11 @@ impl Index {
         self.visit(&self.hold(parent), |contents| contents.was_deleted_since(entry.name(), Time::NEVER))
     }
 
+    /// The same, but only since this version was seen.
+    pub fn was_deleted_since(&self, file: &File) -> bool {
+        self.visit(&self.hold(file.folder()), |contents| contents.was_deleted_since(file.name(), file.checked()))
+    }
+
     pub fn listed(&self, folder: &Folder) -> Option<Time> {
         let contents = self.contents.read().get(&folder.ino).cloned();
         contents?.lock().listed

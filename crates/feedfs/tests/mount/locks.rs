@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, TryLockError};
 
-use feedfs_sim::{Faults, Link};
+use feedfs_sim::{Faults, Link, Object};
 use rustix::process::Signal;
 
 use crate::harness::{Machine, bytes, deny_writes, end_job, eventually, names, simulated, status, succeeds};
@@ -76,6 +76,20 @@ for turn in range(10):
     let mut numbers: Vec<u32> = lines.lines().map(|line| line.parse().unwrap()).collect();
     numbers.sort_unstable();
     assert_eq!(numbers, Vec::from_iter(1..=40));
+}
+
+#[test]
+fn a_file_that_another_machine_replaces_all_the_time_can_be_opened_for_writing() {
+    let (sim, machine) = simulated(&["count=10"]);
+    sim.set_link(Link { latency_ms: 10.0, ..Link::default() });
+    let _daemon = machine.daemon("s3://sim DIR");
+    std::thread::scope(|scope| {
+        let opener = scope.spawn(|| machine.run("python3", "for _ in range(20): open('count', 'a').close()"));
+        for count in (0u64..).take_while(|_| !opener.is_finished()) {
+            sim.bucket.put("count", Object::new(count.to_string()));
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    });
 }
 
 #[test]
