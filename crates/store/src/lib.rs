@@ -1,7 +1,7 @@
 //! Object stores behind one small interface.
 //!
 //! A [`Store`] sends each request once, and corrects its [`Capabilities`] from the reply.
-//! Retries, timeouts and concurrency belong to the caller. Keys are whole keys of
+//! Timeouts and concurrency belong to the caller, who repeats requests with [`retry`]. Keys are whole keys of
 //! the bucket and are never tidied. Every read is pinned to a version, so no reply can mix two.
 
 mod azure;
@@ -15,6 +15,7 @@ mod object;
 mod options;
 mod progress;
 mod properties;
+mod retry;
 mod s3;
 mod source;
 mod web;
@@ -35,6 +36,7 @@ pub use object::{Head, Item, Link, ListFrom, ListRequest, Meta, Page, Version};
 pub use options::{Options, PasswdFile};
 pub use progress::Progress;
 pub use properties::Properties;
+pub use retry::{Attempted, Repeatable, retry};
 pub use source::{Scheme, Source};
 pub use write::{Original, Part, Payload, Stored, Target, Upload};
 

@@ -3,8 +3,9 @@
 //! A trial breaks a condition on purpose, on a hidden object beside the file, where writing is known to be allowed.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 
-use feedfs_store::{Enforcement, Error, Guard, HIDDEN, Payload, Result, Target, Version, folder_of, new_id};
+use feedfs_store::{Enforcement, Error, Guard, HIDDEN, Payload, Result, Target, Version, folder_of, new_id, retry};
 
 use super::Transfers;
 
@@ -13,7 +14,7 @@ const LOOKS_BEFORE_TRIAL: u32 = 4;
 /// A trial that could not be finished is made again after this many more.
 const LOOKS_BETWEEN_TRIALS: u32 = 1000;
 /// Enough for the store to learn what to leave out, and far less than an outage takes.
-const TRIES: u32 = 4;
+const TRIAL_PATIENCE: Duration = Duration::from_millis(300);
 
 /// For each guard, how many requests have had to look first.
 #[derive(Default)]
@@ -31,14 +32,8 @@ fn breach(guard: Guard, key: &str) -> Target {
     Target::new(key, wrong, new_id())
 }
 
-async fn briefly<T, F: Future<Output = Result<T>>>(send: impl Fn() -> F) -> Result<T> {
-    for _ in 1..TRIES {
-        match send().await {
-            Err(error) if error.is_retryable() => {}
-            outcome => return outcome,
-        }
-    }
-    send().await
+async fn briefly<T, F: Future<Output = Result<T>> + Send>(mut send: impl Fn() -> F) -> Result<T> {
+    retry(TRIAL_PATIENCE, &mut send, |_| {}).await
 }
 
 impl Transfers {

@@ -4,14 +4,13 @@ use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
-use feedfs_store::{Body, Checksum, Error, Meta, Result};
+use feedfs_store::{Body, Checksum, Error, Meta, Repeatable, Result};
 use futures::StreamExt;
 use tokio::time::{Instant, timeout};
 
 use super::gate::Arrival;
 use super::health::Purpose;
 use super::pace::Kind;
-use super::retry::Repeatable;
 use super::tier::{Tier, entry_range};
 use super::{Permit, Transfers};
 

@@ -19,15 +19,15 @@ pub use self::credentials::{Credentials, Expiring, cause, unloadable};
 pub use self::providers::context;
 use self::reply::Document;
 use crate::error::root_cause;
-use crate::{Error, FileKind, ListFrom, ListRequest, Options, Payload, ReadStore, Result, read_text};
+use crate::{Error, FileKind, ListFrom, ListRequest, Options, Payload, ReadStore, Result, read_text, retry};
 
 const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const PATH: &AsciiSet = &UNRESERVED.remove(b'/');
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+const PROBE_PATIENCE: Duration = Duration::from_millis(600);
 /// Less than the silence after which a caller gives the whole work up.
 const STEP_PATIENCE: Duration = Duration::from_secs(40);
-const STEP_PAUSE: Duration = Duration::from_millis(500);
 pub const LONGEST_KEY: usize = 1024;
 /// As the origin of credentials.
 pub const ANONYMOUS: &str = "none, as --no-sign-request asks";
@@ -153,30 +153,15 @@ impl<C: Expiring> Caller<C> {
 }
 
 /// Repeats one step of a longer piece of work, which would otherwise begin again, while it fails in a way that may pass.
-pub async fn persist<T, F: Future<Output = Result<T>>>(step: impl Fn() -> F) -> Result<T> {
-    let began = tokio::time::Instant::now();
-    loop {
-        match step().await {
-            Err(error) if error.is_retryable() && began.elapsed() < STEP_PATIENCE => {
-                tokio::time::sleep(STEP_PAUSE).await
-            }
-            outcome => return outcome,
-        }
-    }
+pub async fn persist<T, F: Future<Output = Result<T>> + Send>(mut step: impl Fn() -> F) -> Result<T> {
+    retry(STEP_PATIENCE, &mut step, |_| {}).await
 }
 
 /// For the requests of a connection's start, which no scheduler repeats.
-pub async fn patiently<T, F: Future<Output = Result<T>>>(send: impl Fn() -> F) -> Result<T> {
-    let mut pauses = [100, 100, 300, 600].into_iter();
-    loop {
-        let outcome = tokio::time::timeout(PROBE_TIMEOUT, send())
-            .await
-            .map_err(|_| Error::Transient("the store did not answer; check --endpoint-url and the network".into()))?;
-        match (outcome, pauses.next()) {
-            (Err(error), Some(pause)) if error.is_retryable() => tokio::time::sleep(Duration::from_millis(pause)).await,
-            (outcome, _) => return outcome,
-        }
-    }
+pub async fn patiently<T, F: Future<Output = Result<T>> + Send>(mut send: impl Fn() -> F) -> Result<T> {
+    tokio::time::timeout(PROBE_TIMEOUT, retry(PROBE_PATIENCE, &mut send, |_| {}))
+        .await
+        .map_err(|_| Error::Transient("the store did not answer; check --endpoint-url and the network".into()))?
 }
 
 /// Proves that `prefix` can be listed, which is all that credentials for one prefix allow.

@@ -1,0 +1,56 @@
+//! The one retry loop.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::{Error, Result};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+
+/// Work that is safe to repeat. A closure that returns a future is one.
+pub trait Repeatable<T> {
+    /// `failures` counts the attempts before this one.
+    fn attempt(&mut self, failures: u32) -> impl Future<Output = Result<T>> + Send;
+}
+
+impl<T, F, Sending> Repeatable<T> for F
+where
+    F: Fn() -> Sending,
+    Sending: Future<Output = Result<T>> + Send,
+{
+    fn attempt(&mut self, _: u32) -> impl Future<Output = Result<T>> + Send {
+        self()
+    }
+}
+
+/// How one attempt ended.
+pub enum Attempted<'a> {
+    /// It was the last, and failed if there is an error.
+    Last(Option<&'a Error>),
+    Again(&'a Error),
+}
+
+/// Repeats `work` until it succeeds, fails in a way that will not pass, or has failed for as long as patience lasts.
+pub async fn retry<T>(patience: Duration, work: &mut impl Repeatable<T>, hear: impl Fn(Attempted)) -> Result<T> {
+    let began = Instant::now();
+    let mut failures = 0;
+    loop {
+        // Only an attempt that began after patience ran out proves that the store is still away.
+        let is_last = failures > 0 && began.elapsed() >= patience;
+        let error = match work.attempt(failures).await {
+            Err(error) if error.is_retryable() && !is_last => error,
+            outcome => {
+                hear(Attempted::Last(outcome.as_ref().err()));
+                return outcome;
+            }
+        };
+        hear(Attempted::Again(&error));
+        tracing::debug!("trying again: {error}");
+        let asked_for = if let Error::Throttled(_, pause) = error { pause.min(patience) } else { Duration::ZERO };
+        let pause = LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.pow(failures.min(10)));
+        failures += 1;
+        sleep(asked_for + pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+    }
+}
