@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -65,6 +64,18 @@ pub struct Stored {
     pub modified: i64,
 }
 
+/// Fills an empty buffer that has the room, without first writing zeros to it.
+pub fn read_onto(file: &File, offset: u64, length: usize, buffer: &mut Vec<u8>) -> io::Result<()> {
+    while buffer.len() < length {
+        let at = offset + buffer.len() as u64;
+        if rustix::io::pread(file, rustix::buffer::spare_capacity(buffer), at)? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    buffer.truncate(length);
+    Ok(())
+}
+
 #[derive(Clone, Debug)]
 enum Place {
     File(Arc<File>),
@@ -106,11 +117,14 @@ impl Payload {
     }
 
     fn read(&self, offset: u64, buffer: &mut Vec<u8>) -> io::Result<()> {
-        buffer.resize(CHUNK.min(self.range.end - offset) as usize, 0);
+        let length = CHUNK.min(self.range.end - offset) as usize;
+        buffer.clear();
+        buffer.reserve_exact(length);
         match &self.place {
-            Place::File(file) => file.read_exact_at(buffer, offset),
-            Place::Memory(bytes) => io::Read::read_exact(&mut &bytes[offset as usize..], buffer),
+            Place::Memory(bytes) => buffer.extend_from_slice(&bytes[offset as usize..][..length]),
+            Place::File(file) => read_onto(file, offset, length, buffer)?,
         }
+        Ok(())
     }
 
     /// Folds every chunk, with its offset, into `state` on a thread that may block.
