@@ -125,7 +125,10 @@ impl Content {
             return Ok(staged);
         }
         let staged = self.writer.unsent.own.create(&self.id)?;
-        staged.set_len(self.size())?;
+        // ext4 writes a file out at its close if it has ever been cut to nothing.
+        if self.size() > 0 {
+            staged.set_len(self.size())?;
+        }
         Ok(self.layers.lock().staged.insert(Arc::new(staged)).clone())
     }
 
