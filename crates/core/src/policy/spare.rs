@@ -32,6 +32,8 @@ const GAP_SHARE: f64 = 0.25;
 const LONG_GAP: Duration = Duration::from_millis(50);
 const GUESSES_IN_A_GAP: f64 = 8.0;
 const MOST_TOLERANCE: f64 = 4.0;
+/// A hiccup of the machine slows a whole round. So the link is taken to carry the most that it did in so many.
+const REMEMBERED_ROUNDS: usize = 3;
 /// Some throttling is background noise on any store.
 const THROTTLED_SHARE: f64 = 0.1;
 
@@ -90,6 +92,8 @@ pub struct Spare {
     /// From the bucket, and from the shared cache.
     quiet: [[Quiet; SIZE_CLASSES]; 2],
     round: Round,
+    /// How many requests' worth of throughput the latest rounds had.
+    carried: [f64; REMEMBERED_ROUNDS],
     /// Of the reads that needed a download, the share that found it done.
     hit_share: f64,
 }
@@ -105,6 +109,7 @@ impl Default for Spare {
             rest_when_full: RESTS_WHEN_FULL[0],
             quiet: Default::default(),
             round: Round::default(),
+            carried: [0.0; REMEMBERED_ROUNDS],
             hit_share: 0.0,
         }
     }
@@ -182,8 +187,13 @@ impl Spare {
         let tolerance = MOST_TOLERANCE.min(1.0 / (1.0 - self.hit_share));
         let is_throttled = round.throttled as f64 > THROTTLED_SHARE * requests;
         let slowdown = if is_throttled { 2.0 * tolerance } else { median(&mut round.slowdowns) };
+        if is_throttled {
+            self.carried.fill(0.0);
+        }
+        self.carried.rotate_left(1);
+        self.carried[0] = in_flight / slowdown.max(1.0);
         if round.guesses > 0 && slowdown > CONGESTED * tolerance {
-            self.found_capacity(in_flight / slowdown, tolerance);
+            self.found_capacity(self.carried.into_iter().fold(0.0, f64::max), tolerance);
         }
         match self.stage {
             Stage::Resting { rounds, capacity } => {
