@@ -20,6 +20,8 @@ const FIRST_PAGES: u64 = 64;
 /// Fetching stops when no file has been read for this long, or for a few of the reader's usual pauses.
 const SHORTEST_SILENCE: Duration = Duration::from_secs(2);
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+const SOON: Duration = Duration::from_secs(20);
+const LULL: Duration = Duration::from_millis(300);
 
 /// A dataset whose files are still being listed.
 pub struct Candidate {
@@ -72,6 +74,8 @@ pub struct Dataset {
     additions: usize,
     pub plan: Plan,
     interest: Interest,
+    began: Time,
+    last_fetch: Time,
     pub last_read: Time,
     usual_pause: Duration,
     /// The share of the latest reads that a known order had foreseen.
@@ -100,8 +104,19 @@ impl Dataset {
             plan.scatter(fastrand::u64(..));
         }
         let (last_read, usual_pause) = (Time::now(), began.elapsed() / reads.len().max(1) as u32);
-        let mut dataset =
-            Self { root, deep, files, additions: 0, plan, interest, last_read, usual_pause, foreseen: 0.0 };
+        let mut dataset = Self {
+            root,
+            deep,
+            files,
+            additions: 0,
+            plan,
+            interest,
+            began,
+            last_fetch: Time::NEVER,
+            last_read,
+            usual_pause,
+            foreseen: 0.0,
+        };
         for file in reads.into_iter().filter(|file| !file.is_gone()) {
             dataset.count(file, false);
         }
@@ -158,6 +173,13 @@ impl Dataset {
         was_guessed
     }
 
+    /// Whether guessing is under way, and about to have cached all of it. A long search would only slow that.
+    pub fn is_nearly_fetched(&self, reader: &Reader) -> bool {
+        let total = self.plan.total_bytes();
+        let rate = self.plan.fetched_bytes() as f64 / self.began.elapsed().as_secs_f64();
+        self.last_fetch.elapsed() < LULL && total < reader.cache.capacity() && total as f64 <= rate * SOON.as_secs_f64()
+    }
+
     pub fn step(&mut self, reader: &Arc<Reader>, allowance: u64) -> Step {
         let is_silent = self.last_read.elapsed() > (self.usual_pause * 3).clamp(SHORTEST_SILENCE, LONGEST_SILENCE);
         if is_silent || self.foreseen > 0.25 {
@@ -165,11 +187,18 @@ impl Dataset {
         }
         let Self { plan, files, interest, .. } = self;
         let room = Room(if plan.may_displace() { plan.horizon() } else { Time::NEVER });
-        Driver { reader, schedule: plan, files, room, priority: Priority::Speculative, allowance }.step(|plan, file| {
-            let wanted = interest.wants(file, plan, files.len());
-            interest.passed_over |= !wanted;
-            wanted && !file.is_surcharged()
-        })
+        let fetched = plan.fetched_bytes();
+        let step = Driver { reader, schedule: plan, files, room, priority: Priority::Speculative, allowance }.step(
+            |plan, file| {
+                let wanted = interest.wants(file, plan, files.len());
+                interest.passed_over |= !wanted;
+                wanted && !file.is_surcharged()
+            },
+        );
+        if self.plan.fetched_bytes() > fetched {
+            self.last_fetch = Time::now();
+        }
+        step
     }
 
     /// `root` is the mount's prefix.

@@ -142,6 +142,11 @@ impl Guesser {
         self.reads = latest;
     }
 
+    /// Whether its next round is a short one.
+    pub fn is_early(&self) -> bool {
+        self.round < 2
+    }
+
     pub fn is_searching(&self) -> bool {
         self.search.is_some()
     }

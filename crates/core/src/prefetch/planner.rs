@@ -204,7 +204,11 @@ impl Planner {
             self.reader.set_room(dataset.root.ino, Some(Room(dataset.plan.horizon())));
         }
 
-        self.work_out_orders();
+        let is_postponed =
+            !self.guesser.is_early() && self.datasets.values().any(|dataset| dataset.is_nearly_fetched(&self.reader));
+        if !is_postponed {
+            self.work_out_orders();
+        }
 
         let began = Time::now();
         loop {
@@ -226,7 +230,10 @@ impl Planner {
                 allowance = allowance.saturating_sub(dataset.unread_bytes() - before);
             }
             if furthest != Step::Moved || began.elapsed() > TURN {
-                return furthest != Step::Idle || !self.candidates.is_empty() || self.guesser.is_searching();
+                return furthest != Step::Idle
+                    || !self.candidates.is_empty()
+                    || self.guesser.is_searching()
+                    || is_postponed;
             }
         }
     }

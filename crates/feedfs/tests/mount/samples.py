@@ -27,11 +27,17 @@ class Files:
         return index
 
 
+def status():
+    return json.loads(subprocess.check_output([os.environ["FEEDFS"], "status", ROOT, "--json"]))
+
+
 def prefetch():
-    return json.loads(subprocess.check_output([os.environ["FEEDFS"], "status", ROOT, "--json"]))["prefetch"]
+    return status()["prefetch"]
 
 
 def known_share(folder):
     """Reads in name order fit any folder above the dataset as well, so the nearest counts."""
+    while status()["is_fetching"]:
+        time.sleep(0.05)
     around = [dataset for dataset in prefetch()["datasets"] if f"{folder}/".startswith(dataset["path"])]
     return max(around, key=lambda dataset: len(dataset["path"]))["known_share"] if around else None
