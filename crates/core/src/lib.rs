@@ -14,6 +14,7 @@ mod clock;
 mod error;
 pub mod filter;
 pub mod fs;
+mod limits;
 mod machine;
 mod meters;
 mod namespace;
@@ -31,6 +32,7 @@ mod write;
 
 pub use clock::{Time, Ttl};
 pub use error::{Error, Result};
+pub use limits::Limits;
 pub use machine::{is_in_ram, memory};
 pub use private::{private_file, private_folder};
 pub use settings::{CacheFilter, CacheSize, Ownership, Settings};

@@ -2,26 +2,14 @@
 
 use std::fs::read_to_string;
 use std::path::Path;
-use std::sync::LazyLock;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// All that feedfs does at once fits in this many open files.
-const AMPLE_DESCRIPTORS: u64 = 4096;
-
 /// How many files this process may have open, once the limit has been raised as far as it goes.
 pub fn descriptors() -> u64 {
-    static LIMIT: LazyLock<u64> = LazyLock::new(|| {
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-        getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
-    });
-    *LIMIT
-}
-
-/// Shrinks a count of things that each hold a descriptor, if the limit on open files cannot be raised to be ample.
-pub fn within_descriptors(wanted: usize) -> usize {
-    (wanted * descriptors().min(AMPLE_DESCRIPTORS) as usize / AMPLE_DESCRIPTORS as usize).max(1)
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 /// The machine's RAM, or the tightest limit of this process's control groups.

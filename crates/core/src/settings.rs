@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use regex::Regex;
 
-use crate::{MIB, Ttl, machine};
+use crate::{Limits, MIB, Ttl};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CacheSize {
@@ -75,15 +75,14 @@ pub struct Settings {
     /// Evict by what an epoch still needs, and not only by age.
     pub epoch_eviction: bool,
     pub index_size: u64,
-    /// The RAM that this process and its page cache may use.
-    pub memory: u64,
+    pub limits: Limits,
     /// How long a request is retried without progress before its reader gets an error.
     pub patience: Duration,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        let memory = machine::memory();
+        let limits = Limits::default();
         Self {
             cache_dirs: Vec::new(),
             cache_size: CacheSize::Auto,
@@ -106,8 +105,8 @@ impl Default for Settings {
             prefetch: true,
             prefetch_limit: u64::MAX,
             epoch_eviction: true,
-            index_size: memory / 8,
-            memory,
+            index_size: limits.memory / 8,
+            limits,
             patience: Duration::from_secs(150),
         }
     }

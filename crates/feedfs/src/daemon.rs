@@ -29,7 +29,11 @@ const REMARK_PATIENCE: Duration = Duration::from_secs(2);
 /// For a process that moves a lot of data.
 pub fn runtime() -> std::io::Result<Runtime> {
     let threads = DISK_THREADS.max(std::thread::available_parallelism().map_or(0, usize::from));
-    tokio::runtime::Builder::new_multi_thread().max_blocking_threads(threads).enable_all().build()
+    tokio::runtime::Builder::new_multi_thread()
+        .thread_name("runtime")
+        .max_blocking_threads(threads)
+        .enable_all()
+        .build()
 }
 
 /// The tools that feedfs replaces take these for rotating their log or for diagnostics, so scripts send them.

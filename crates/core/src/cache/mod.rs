@@ -5,8 +5,11 @@
 //! failure of the cache is an error for a reader. `docs/cache.md` describes the format.
 
 mod blob;
+mod disk;
 mod journal;
+mod keeper;
 mod limit;
+mod sums;
 mod table;
 mod volume;
 
@@ -16,7 +19,9 @@ use std::sync::Arc;
 
 use feedfs_store::Meta;
 
-pub use blob::{Blob, Extent, Sums};
+pub use blob::Blob;
+pub use disk::{Disk, Load, Urgency};
+pub use sums::{Extent, Sums};
 
 use self::volume::Volume;
 use crate::{CacheFilter, CacheSize, Settings, Time};
@@ -57,6 +62,8 @@ impl Room {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Presence {
     Absent,
+    /// It has room and is being written, and no other mount knows of it.
+    Reserved,
     Partial,
     Complete,
     /// Complete, and written or checked by this mount.
@@ -87,7 +94,8 @@ impl Cache {
             CacheSize::Auto => CacheSize::Auto,
         };
         let open = |folder: &PathBuf| {
-            Volume::open(folder, share, settings.keep_free).map_err(|error| {
+            let disk = Disk::new(settings.limits.backlog() / folders.len() as u64, &settings.limits);
+            Volume::open(folder, share, settings.keep_free, disk).map_err(|error| {
                 let advice = "pass another --cache-dir, or --cache-size 0";
                 io::Error::new(
                     error.kind(),
@@ -133,6 +141,20 @@ impl Cache {
 
     pub fn can_hold(&self, id: Id, size: u64) -> bool {
         self.volume(id).is_some_and(|volume| blob::full_charge(size) < volume.capacity())
+    }
+
+    /// The one that the entry is on, or would be.
+    pub fn disk(&self, id: Id) -> Option<&Arc<Disk>> {
+        self.volume(id).map(|volume| &volume.disk)
+    }
+
+    pub fn is_writing(&self) -> bool {
+        self.volumes.iter().any(|volume| !volume.disk.is_idle())
+    }
+
+    /// Whether it has something that other mounts cannot know of yet.
+    pub fn has_news(&self) -> bool {
+        self.volumes.iter().any(|volume| !volume.news.lock().is_empty() || volume.journal.is_locked())
     }
 
     pub fn presence(&self, id: Id) -> Presence {
@@ -182,7 +204,12 @@ impl Cache {
         self.volume(id).inspect(|volume| volume.condemn(id));
     }
 
-    /// To be called about once a second, and at the end.
+    /// Tells other mounts and later ones all that this one has cached. This waits for the disk.
+    pub fn flush(&self) {
+        self.volumes.iter().for_each(|volume| volume.flush());
+    }
+
+    /// To be called about once a second.
     pub fn maintain(&self) {
         self.volumes.iter().for_each(|volume| volume.maintain());
     }

@@ -25,7 +25,7 @@ pub struct Census {
 
 /// The training job needs the other half.
 fn ram_for_data(settings: &Settings) -> u64 {
-    settings.memory / 2
+    settings.limits.memory / 2
 }
 
 impl Census {

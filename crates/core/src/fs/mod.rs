@@ -128,7 +128,7 @@ impl Fs {
     ) -> io::Result<Arc<Self>> {
         let scope = format!("{}{}\n{}", settings.cache_scope, store.connection().identity, store.connection().location);
         let cache = Arc::new(Cache::open(&scope, &settings)?);
-        let transfers = Transfers::new(store, tier, settings.patience);
+        let transfers = Transfers::new(store, tier, settings.patience, settings.limits);
         let inodes = Arc::new(Inodes::default());
         let notifier = Notifier::default();
         let listener = listener(cache.clone(), notifier.clone());
@@ -222,7 +222,7 @@ impl Fs {
             join_all(self.inodes.drafts().iter().map(|draft| draft.finish(is_in_use))).await;
             writer.close().await;
         }
-        self.reader.cache.maintain();
+        self.reader.finish_writing().await;
         self.reader.finish_sharing().await;
     }
 }

@@ -9,7 +9,6 @@ use super::Fs;
 use super::inodes::{Admission, Mode};
 use super::passthrough::{Backing, Passed};
 use crate::cache::Blob;
-use crate::machine::descriptors;
 use crate::meters::Counter;
 use crate::namespace::{Entry, File, Ino};
 use crate::policy::kernel_path::{Facts, Kernel};
@@ -199,7 +198,8 @@ impl Fs {
     ) -> Option<Passed> {
         let paths = &self.paths;
         let is_writable = !self.settings.read_only;
-        let lacks_descriptors = is_writable && paths.passing_through.load(Relaxed) >= descriptors() / 4;
+        let lacks_descriptors =
+            is_writable && paths.passing_through.load(Relaxed) >= self.settings.limits.descriptors / 4;
         // Its readers could not follow a log as it grows.
         let is_log = Name::of(file.name()) == Name::Log;
         // Nor can passthrough be mixed with no-open, which another thread may be switching to.

@@ -38,7 +38,8 @@ impl Fs {
     pub async fn status(&self) -> Status {
         // In the order in which each can set the next to work.
         let (prefetch, is_planning) = self.prefetcher.status().await;
-        let is_fetching = is_planning || self.namespace.is_listing() || self.reader.is_fetching();
+        let is_fetching =
+            is_planning || self.namespace.is_listing() || self.reader.is_fetching() || self.reader.cache.has_news();
         let (cache, transfers) = (&self.reader.cache, &self.reader.transfers);
         let usage = cache.usage();
         let pending: Vec<_> = self.inodes.drafts().into_iter().filter(|draft| draft.entry().has_changes()).collect();

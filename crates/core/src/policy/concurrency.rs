@@ -1,4 +1,4 @@
-//! How many requests to keep in flight ahead of the readers.
+//! How many requests to keep in flight, ahead of the readers or as uploads.
 //!
 //! Once the link or the CPU is full, more requests only make each one slower, the reader's included. So the window
 //! grows while requests take about as long as they did at their best, and shrinks when they take twice that.
@@ -7,9 +7,6 @@ use std::time::Duration;
 
 use crate::Time;
 
-const FIRST: f64 = 32.0;
-const LEAST: f64 = 4.0;
-pub const WIDEST: usize = 512;
 const GROW_BELOW: f64 = 1.5;
 const SHRINK_ABOVE: f64 = 2.0;
 /// Some throttling is background noise on any store.
@@ -66,6 +63,8 @@ impl SizeClass {
 
 pub struct Concurrency {
     window: f64,
+    least: f64,
+    widest: f64,
     /// From the bucket, and from the shared cache, which is many times faster.
     classes: [[SizeClass; SIZE_CLASSES]; 2],
     rounds_to_drain: u32,
@@ -76,12 +75,13 @@ pub struct Concurrency {
     found_limit: bool,
 }
 
-impl Default for Concurrency {
-    fn default() -> Self {
-        let classes = Default::default();
+impl Concurrency {
+    pub fn new(first: usize, least: usize, widest: usize) -> Self {
         Self {
-            window: FIRST,
-            classes,
+            window: first.min(widest) as f64,
+            least: least.min(widest) as f64,
+            widest: widest as f64,
+            classes: Default::default(),
             rounds_to_drain: 0,
             slowdowns: Vec::new(),
             throttled: 0,
@@ -89,11 +89,9 @@ impl Default for Concurrency {
             found_limit: false,
         }
     }
-}
 
-impl Concurrency {
     pub fn window(&self) -> usize {
-        let window = if self.rounds_to_drain > 0 { LEAST.max(self.window / 3.0) } else { self.window };
+        let window = if self.rounds_to_drain > 0 { self.least.max(self.window / 3.0) } else { self.window };
         window as usize
     }
 
@@ -142,7 +140,7 @@ impl Concurrency {
         if factor < 1.0 && self.fullest > 0 {
             self.window = self.window.min(self.fullest as f64);
         }
-        self.window = (self.window * factor).clamp(LEAST, WIDEST as f64);
+        self.window = (self.window * factor).clamp(self.least, self.widest);
         self.slowdowns.clear();
         (self.throttled, self.fullest) = (0, 0);
     }
@@ -156,10 +154,12 @@ pub(super) fn median(values: &mut [f64]) -> f64 {
 mod tests {
     use super::*;
 
+    const WIDEST: usize = 512;
+
     /// The window that a link settles on, when `capacity` requests fill it and it throttles those past `allowed`.
     /// There is memory for `room` of them.
     fn settle(capacity: f64, allowed: f64, room: usize) -> f64 {
-        let (mut control, mut random) = (Concurrency::default(), fastrand::Rng::with_seed(1));
+        let (mut control, mut random) = (Concurrency::new(32, 4, WIDEST), fastrand::Rng::with_seed(1));
         let mut windows = Vec::new();
         let mut now = Time(1 << 40);
         for request in 0..40_000 {
@@ -188,7 +188,7 @@ mod tests {
 
     /// The window after 40 s on a link that is never full, whose pace at each request is given with its origin.
     fn window_after(link: impl Fn(u64) -> (bool, f64)) -> usize {
-        let mut control = Concurrency::default();
+        let mut control = Concurrency::new(32, 4, WIDEST);
         for request in 0..20_000 {
             let (is_shared, pace) = link(request);
             control.filled(control.window());

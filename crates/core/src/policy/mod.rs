@@ -21,6 +21,7 @@ pub mod survey;
 pub mod text;
 pub mod trust;
 pub mod write_id;
+pub mod writing_way;
 
 /// Bytes that may be fetched and unread, for each byte read. It leaves room under the promised 20 for reads in flight.
 const BUDGET: u64 = 19;

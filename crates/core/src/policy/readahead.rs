@@ -9,13 +9,13 @@ use std::ops::Range;
 
 use crate::{KIB, MIB};
 
-const STREAMS: usize = 16;
+/// All the workers of a large machine may read one file.
+pub const STREAMS: usize = 128;
 /// The kernel's requests arrive a little out of order.
 const SLACK: u64 = 256 * KIB;
 /// Fetches begin and end on disk blocks, which is how their space is counted.
 const ALIGNMENT: u64 = 4 * KIB;
 const FIRST_FETCH: u64 = MIB;
-const LONGEST_WINDOW: u64 = 256 * MIB;
 /// A first read that is shorter than this is after a header.
 const BULK_READ: u64 = 128 * KIB;
 const BULK_WINDOW: u64 = 8 * MIB;
@@ -24,12 +24,37 @@ const DENSE: u64 = 64;
 /// Bytes that may be fetched for each byte read, once the whole file is wanted.
 const FILL_RATIO: u64 = 64;
 
+/// After so many files in a row that were read through, the next is expected to be, from its first bulk read on.
+const HABIT_FILES: u32 = 2;
+const HABIT_WINDOW: u64 = 256 * MIB;
+
+/// What a mount's programs do with the large files that they begin to read in bulk.
+#[derive(Default)]
+pub struct Habit {
+    read_through: u32,
+}
+
+impl Habit {
+    pub fn closed(&mut self, file: &Readahead) {
+        if file.began_in_bulk {
+            self.read_through = if file.served >= file.size / 2 { self.read_through.saturating_add(1) } else { 0 };
+        }
+    }
+
+    pub fn reads_through(&self) -> bool {
+        self.read_through >= HABIT_FILES
+    }
+}
+
 pub struct Readahead {
     size: u64,
     /// The latest is last.
     streams: Vec<Range<u64>>,
     served: u64,
     whole: bool,
+    began_in_bulk: bool,
+    /// The files before it were read through.
+    pub is_habit: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -39,13 +64,22 @@ pub struct Advice {
     pub soon: Range<u64>,
 }
 
+fn is_long(stream: &Range<u64>) -> bool {
+    stream.end - stream.start > FIRST_FETCH
+}
+
 impl Readahead {
     pub fn new(size: u64) -> Self {
-        Self { size, streams: Vec::new(), served: 0, whole: false }
+        Self { size, streams: Vec::new(), served: 0, whole: false, began_in_bulk: false, is_habit: false }
     }
 
     pub fn served(&self) -> u64 {
         self.served
+    }
+
+    /// Whether the latest read was part of one.
+    pub fn is_in_long_run(&self) -> bool {
+        self.streams.last().is_some_and(is_long)
     }
 
     /// How much of the file may be fetched in all, wherever the reader is.
@@ -56,12 +90,14 @@ impl Readahead {
     /// `room` is how many bytes all streams together may be ahead.
     pub fn read(&mut self, read: &Range<u64>, room: u64) -> Advice {
         let length = read.end - read.start;
+        self.began_in_bulk |= self.served == 0 && read.start == 0 && length >= BULK_READ;
         self.served += length;
         let slack = SLACK.min(4 * length);
         let follows = |stream: &Range<u64>| read.end + slack >= stream.start && read.start <= stream.end + slack;
         let found = self.streams.iter().rposition(follows);
         // Streams that take turns have not ended, so their lengths say nothing of where this one will.
         let (goes_on, alternates) = (found.is_some(), found.is_some_and(|at| at + 1 < self.streams.len()));
+        let taking_turns = found.map_or(1, |at| self.streams.len() - at);
         let stream = found.map(|at| self.streams.remove(at));
         // memmove copies large blocks from their end, and so faults a mapping in backwards.
         let backwards = stream.as_ref().is_some_and(|old| read.start < old.start);
@@ -77,12 +113,14 @@ impl Readahead {
             _ if goes_on && (run > usual_run || alternates) => 2 * run,
             _ => usual_run.saturating_sub(run),
         };
+        let is_habit = self.is_habit && self.began_in_bulk && stream.start == 0;
+        let window = if is_habit { window.max(HABIT_WINDOW) } else { window };
         if self.streams.len() == STREAMS {
             self.streams.remove(0);
         }
         self.streams.push(stream.clone());
-        let long_streams = self.streams.iter().rev().take(4).filter(|other| other.end - other.start > FIRST_FETCH);
-        let window = window.min(LONGEST_WINDOW).min(room / long_streams.count().max(1) as u64);
+        let long_streams = self.streams.iter().rev().take(taking_turns.max(4)).filter(|other| is_long(other));
+        let window = window.min(room / long_streams.count().max(1) as u64);
 
         let align = |start: u64, end: u64| start - start % ALIGNMENT..end.next_multiple_of(ALIGNMENT).min(self.size);
         if backwards {
@@ -145,6 +183,20 @@ mod tests {
             assert!(fetched <= SIZE * 3 / 100 && file.fill_allowance() == 0, "{steps} x {length}: {fetched}");
             assert!(waits <= count + 3, "{steps} x {length}: {waits} waits in {count} places");
         }
+    }
+
+    #[test]
+    fn a_habit_of_reading_through_opens_the_window_at_once_until_it_is_broken() {
+        let mut habit = Habit::default();
+        let mut open = |length: u64| {
+            let mut file = Readahead::new(SIZE);
+            file.is_habit = habit.reads_through();
+            let first = file.read(&(0..length.min(MIB)), u64::MAX).soon.end;
+            file.served = length;
+            habit.closed(&file);
+            first / MIB
+        };
+        assert_eq!([SIZE, SIZE, SIZE, 512, MIB, MIB].map(&mut open), [8, 8, 257, 1, 257, 8]);
     }
 
     #[test]

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::SMALL_FILE;
-use crate::cache::{Eviction, Room};
+use crate::cache::{Eviction, Presence, Room};
 use crate::namespace::File;
 use crate::policy::Schedule;
 use crate::read::{Fill, Reader, request_memory};
@@ -36,13 +35,18 @@ impl<S: Schedule> Driver<'_, S> {
         let Self { reader, schedule, files, room, priority, allowance } = self;
         let Some(file) = schedule.candidate().map(|index| &files[index]) else { return Step::Idle };
         let size = file.size();
-        let useless = || reader.has(file) || !reader.cache.can_hold(reader.id(file), size);
+        let id = reader.id(file);
+        let useless =
+            || size == 0 || reader.cache.presence(id) >= Presence::Complete || !reader.cache.can_hold(id, size);
         if file.is_gone() || !wanted(schedule, file) || useless() {
             schedule.settle(false);
             return Step::Moved;
         }
         if size > allowance || !schedule.affords(size) {
             return Step::Idle;
+        }
+        if reader.is_disk_behind(id) {
+            return Step::Blocked;
         }
         let Some(mut permit) = reader.transfers.try_admit(priority, request_memory(size)) else {
             return Step::Blocked;
@@ -52,9 +56,9 @@ impl<S: Schedule> Driver<'_, S> {
             match reader.fill(file, room, permit) {
                 Fill::NoRoom(unused) => permit = unused,
                 fill => {
-                    schedule.settle(matches!(fill, Fill::Started(_)));
+                    schedule.settle(!matches!(fill, Fill::Present(_)));
                     // A large file goes on to queue for permits of its own, and should get them before the next does.
-                    break if size > SMALL_FILE { Step::Blocked } else { Step::Moved };
+                    break if matches!(fill, Fill::Queued(_)) { Step::Blocked } else { Step::Moved };
                 }
             }
             let mut victims = std::iter::from_fn(|| schedule.victim());

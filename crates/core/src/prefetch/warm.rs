@@ -8,13 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::cache::Room;
 use crate::namespace::File;
-use crate::read::{Fill, Reader, request_memory};
+use crate::read::{DISK_POLL, Fill, Reader, request_memory};
 use crate::threads::on_disk_thread;
 use crate::transfer::Priority;
 use crate::{Error, Result, Time};
-
-/// More than the scheduler ever admits, so that it is never left waiting for work.
-const IN_HAND: usize = 1024;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Progress {
@@ -35,8 +32,10 @@ pub async fn warm(reader: &Arc<Reader>, files: Vec<File>, mut report: impl FnMut
     let room = Room(Time::now());
     files.iter().for_each(|file| reader.cache.touch(reader.id(file)));
     let (mut files, mut running) = (files.into_iter(), FuturesUnordered::new());
+    // More than the scheduler ever admits, so that it is never left waiting for work.
+    let in_hand = 2 * reader.limits.ahead().requests;
     loop {
-        let more = files.by_ref().take(IN_HAND - running.len());
+        let more = files.by_ref().take(in_hand - running.len());
         running.extend(more.map(|file| async move { (fetch(reader, &file, room).await, file) }));
         report(&progress);
         let Some((outcome, file)) = running.next().await else { return progress };
@@ -56,9 +55,12 @@ async fn fetch(reader: &Arc<Reader>, file: &File, room: Room) -> Result<()> {
         return Ok(());
     }
     let permit = reader.transfers.admit(Priority::Planned, request_memory(file.size())).await;
+    while reader.is_disk_behind(reader.id(file)) {
+        tokio::time::sleep(DISK_POLL).await;
+    }
     let (reader, file) = (reader.clone(), file.clone());
     match on_disk_thread(move || reader.fill(&file, room, permit)).await? {
-        Fill::Started(object) | Fill::Present(object) => object.settled().await,
+        Fill::Started(object) | Fill::Queued(object) | Fill::Present(object) => object.settled().await,
         Fill::NoRoom(_) => Err(Error::NoRoom),
     }
 }

@@ -1,4 +1,4 @@
-//! The half of an [`Object`] that fetches.
+//! The part of an [`Object`] that fetches.
 //!
 //! A range is claimed by marking it as coming, so no byte is fetched twice at once. Fetching ahead claims a range only
 //! when it already holds a permit, so a reader never finds its bytes waiting in a queue of low priority.
@@ -7,24 +7,21 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytes::Bytes;
-
 use super::Object;
-use super::object::State;
+use super::object::{Caching, State};
 use super::pieces::Place;
-use crate::cache::Room;
-use crate::policy::readahead::Advice;
+use super::storing::Errand;
+use crate::policy::readahead::{Advice, STREAMS};
 use crate::threads::on_disk_thread;
-use crate::transfer::{Permit, Priority};
+use crate::transfer::{PIECE, Permit, Priority};
 use crate::{Error, MIB, Result, SMALL_FILE};
 
-/// What a reader waits for, and what one checksum covers.
-const PIECE: u64 = MIB;
 /// AWS advises ranges of 8 to 16 MB. Those near the reader are shorter, so that more connections work for it.
 const LONGEST_REQUEST: u64 = 8 * MIB;
 /// A guess that has waited this long for room on the link is given up.
 const GUESS_PATIENCE: Duration = Duration::from_secs(5);
-const STREAMS: usize = 16;
+/// How often fetching that waits for the disk looks again.
+pub const DISK_POLL: Duration = Duration::from_millis(5);
 
 /// The memory that one request for a file of this size holds.
 pub fn request_memory(size: u64) -> u64 {
@@ -49,7 +46,7 @@ impl Drop for Claim {
             if std::thread::panicking() {
                 let _ = self.failure.set(Error::Local("the download crashed".into()));
             }
-            self.object.state.lock().pieces.clear(&self.range);
+            self.object.state.lock().pieces.clear(&self.range, &Place::Coming(self.failure.clone()));
             self.object.changed.notify_waiters();
         }
     }
@@ -67,14 +64,20 @@ impl Object {
             self.confirmed.notify_one();
         }
         let reader = &self.reader;
-        let room = if state.in_memory { reader.memory.share() } else { u64::MAX };
+        if state.readahead.served() == 0 {
+            state.readahead.is_habit = reader.habit.lock().reads_through();
+        }
+        let room = if state.caching == Caching::Whole { reader.longest_window() } else { self.reach(state) };
         let Advice { now, soon } = state.readahead.read(read, room.min(reader.ahead_limit));
         if state.pieces.is_all_on_disk(self.meta.size) {
-            return;
+            return self.set_streaming(state, false);
+        }
+        if soon.end - soon.start > PIECE {
+            self.set_streaming(state, true);
         }
         if !reader.cache.can_hold(self.id, self.meta.size) && state.readahead.served() > reader.cache.capacity() / 2 {
             // The rest would push everything else out of the cache, and then not fit.
-            self.use_memory(state);
+            state.caching = Caching::Off;
         }
         state.wanted_whole |= reader.whole_files && reader.cache.can_hold(self.id, self.meta.size);
         if state.pieces.first_gap(read).is_some() {
@@ -84,7 +87,7 @@ impl Object {
         state.soon.retain(|earlier| earlier.end < soon.start || soon.end < earlier.start);
         state.soon.truncate(STREAMS - 1);
         state.soon.push_front(soon);
-        self.start_pump(state, None);
+        self.start_pump(state);
     }
 
     pub(super) fn demand(self: &Arc<Self>, state: &mut State, range: &Range<u64>) {
@@ -94,24 +97,37 @@ impl Object {
             tokio::spawn(async move {
                 let object = &claim.object;
                 let permit = object.reader.transfers.admit(Priority::Demand, request_memory(object.meta.size)).await;
-                claim.fetch(permit, false).await;
+                claim.fetch(permit, Errand { is_demand: true, has_room: false }).await;
             });
         }
     }
 
-    /// Fetches the whole file, for which space has been reserved.
-    pub(super) fn fill(self: &Arc<Self>, permit: Permit) {
+    /// Fetches the whole file, for which space has been reserved. Returns whether all of its requests have begun.
+    pub(super) fn fill(self: &Arc<Self>, first: Permit) -> bool {
+        let errand = Errand { is_demand: false, has_room: true };
         let state = &mut *self.state.lock();
-        if !self.is_small() {
-            state.wanted_whole = true;
-            state.is_guess = permit.priority == Priority::Speculative && state.handles == 0;
-            if state.pumping {
-                self.confirmed.notify_one();
+        if self.is_small() {
+            if let Some(gap) = state.pieces.first_gap(&(0..self.meta.size)) {
+                tokio::spawn(self.claim(state, gap).fetch(first, errand));
             }
-            self.start_pump(state, Some(permit));
-        } else if let Some(gap) = state.pieces.first_gap(&(0..self.meta.size)) {
-            tokio::spawn(self.claim(state, gap).fetch(permit, true));
+            return true;
         }
+        let priority = first.priority;
+        state.wanted_whole = true;
+        state.is_guess = priority == Priority::Speculative && state.handles == 0;
+        if state.pumping {
+            self.confirmed.notify_one();
+            return false;
+        }
+        state.failure = None;
+        let mut first = Some(first);
+        while let Some(range) = self.next_ahead(state)
+            && let Some(permit) = first.take().or_else(|| self.reader.transfers.try_admit(priority, PIECE))
+        {
+            tokio::spawn(self.claim(state, range).fetch(permit, errand));
+        }
+        self.start_pump(state);
+        !state.pumping
     }
 
     fn claim(self: &Arc<Self>, state: &mut State, range: Range<u64>) -> Claim {
@@ -121,10 +137,10 @@ impl Object {
         Claim { object: self.clone(), range, failure, _fetching: self.reader.fetching.clone() }
     }
 
-    fn start_pump(self: &Arc<Self>, state: &mut State, permit: Option<Permit>) {
+    fn start_pump(self: &Arc<Self>, state: &mut State) {
         if !state.pumping && self.next_ahead(state).is_some() {
             (state.pumping, state.failure) = (true, None);
-            let (pump, fetching) = (self.clone().pump(permit), self.reader.fetching.clone());
+            let (pump, fetching) = (self.clone().pump(), self.reader.fetching.clone());
             tokio::spawn(async move {
                 pump.await;
                 drop(fetching);
@@ -139,13 +155,14 @@ impl Object {
             return None;
         }
         let mut nearest: Option<(u64, Range<u64>)> = None;
+        let furthest = if state.caching == Caching::Whole { u64::MAX } else { self.reach(state) };
         for soon in state.soon.iter().filter(|_| state.handles > 0) {
             let Some(gap) = state.pieces.first_gap(soon) else { continue };
             let distance = gap.start - soon.start;
             let length = request_length(distance);
             // A window moves on a little at each read. Waiting for a full request's worth saves many short ones.
             let worthwhile = gap.end - gap.start >= length || gap.end < soon.end || gap.end == size || distance == 0;
-            if worthwhile && nearest.as_ref().is_none_or(|(least, _)| distance < *least) {
+            if worthwhile && distance <= furthest && nearest.as_ref().is_none_or(|(least, _)| distance < *least) {
                 nearest = Some((distance, gap.start..gap.end.min(gap.start + length)));
             }
         }
@@ -157,7 +174,7 @@ impl Object {
             && state.fetched < served.saturating_add(self.reader.ahead_limit)
             && (state.handles > 0 || served >= size / 2)
             && self.reader.cache.can_hold(self.id, size);
-        if state.in_memory || !(state.wanted_whole || earned) {
+        if state.caching != Caching::Whole || !(state.wanted_whole || earned) {
             return None;
         }
         let gap = state.pieces.first_gap(&(state.fill_from..size)).or_else(|| state.pieces.first_gap(&(0..size)))?;
@@ -166,74 +183,89 @@ impl Object {
         Some(gap.start..gap.end.min(gap.start + length))
     }
 
-    async fn pump(self: Arc<Self>, mut first: Option<Permit>) {
-        loop {
-            let priority = match &*self.state.lock() {
-                State { is_guess: true, .. } => Priority::Speculative,
-                State { handles: 0, .. } => Priority::Planned,
-                _ => Priority::Ahead,
-            };
-            let permit = match first.take() {
-                Some(permit) => permit,
-                // On a full link a guess waits for long, and its reader must not wait with it.
-                None => tokio::select! {
-                    biased;
-                    permit = self.reader.transfers.admit(priority, PIECE) => permit,
-                    () = self.confirmed.notified() => continue,
-                    () = tokio::time::sleep(GUESS_PATIENCE), if priority == Priority::Speculative => {
-                        let state = &mut *self.state.lock();
-                        state.wanted_whole &= !std::mem::take(&mut state.is_guess);
-                        continue;
-                    }
-                },
-            };
-            let (claim, in_memory) = {
+    fn must_wait_for_disk(&self, state: &State, range: &Range<u64>) -> bool {
+        state.caching == Caching::Whole && self.reader.is_disk_behind(self.id) && !self.is_near(state, range)
+    }
+
+    /// Returns None if it is time to look at what is wanted again.
+    async fn admit_ahead(&self) -> Option<Permit> {
+        let priority = match &*self.state.lock() {
+            State { is_guess: true, .. } => Priority::Speculative,
+            State { handles: 0, .. } => Priority::Planned,
+            _ => Priority::Ahead,
+        };
+        // On a full link a guess waits for long, and its reader must not wait with it.
+        tokio::select! {
+            biased;
+            permit = self.reader.transfers.admit(priority, PIECE) => Some(permit),
+            () = self.confirmed.notified() => None,
+            () = tokio::time::sleep(GUESS_PATIENCE), if priority == Priority::Speculative => {
                 let state = &mut *self.state.lock();
-                let Some(range) = self.next_ahead(state).filter(|_| state.failure.is_none()) else {
-                    state.pumping = false;
-                    return self.changed.notify_waiters();
-                };
-                (self.claim(state, range), state.in_memory)
-            };
-            let (object, bytes) = (self.clone(), claim.range.end - claim.range.start);
-            let reserve = move || object.reserve(bytes, object.reader.room_for(&object.file));
-            if in_memory || on_disk_thread(reserve).await.unwrap_or(false) {
-                tokio::spawn(claim.fetch(permit, !in_memory));
-            } else {
-                // The windows were sized for the disk. The next read sizes them for memory.
-                self.use_memory(&mut self.state.lock());
+                state.wanted_whole &= !std::mem::take(&mut state.is_guess);
+                None
             }
         }
     }
 
-    pub(super) fn reserve(&self, bytes: u64, room: Room) -> bool {
-        if self.blob.get().is_none() {
-            // Two threads may get here. Only one file is ever used, so that every piece is in the same one.
-            let Some(blob) = self.reader.cache.reserve(self.id, self.meta.size, bytes, room) else { return false };
-            if self.blob.set(blob).is_ok() {
-                return true;
-            }
+    fn next_step(self: &Arc<Self>) -> Step {
+        let state = &mut *self.state.lock();
+        let Some(range) = self.next_ahead(state).filter(|_| state.failure.is_none()) else {
+            state.pumping = false;
+            return Step::End;
+        };
+        if self.must_wait_for_disk(state, &range) {
+            return Step::Wait;
         }
-        self.blob.get().is_some_and(|blob| blob.reserve(bytes, room))
+        let is_in_memory = state.caching != Caching::Whole || self.is_near(state, &range);
+        let claim = self.claim(state, range);
+        if is_in_memory { Step::Fetch(claim) } else { Step::Reserve(claim) }
     }
 
-    fn store(&self, offset: u64, bytes: Bytes, reserved: bool) {
-        let range = offset..offset + bytes.len() as u64;
-        let has_room = reserved
-            || (!self.state.lock().in_memory && self.reserve(bytes.len() as u64, self.reader.room_for(&self.file)));
-        let written = self.blob.get().filter(|_| has_room).map(|blob| blob.write(offset, &bytes));
-        if let Some(Err(error)) = &written {
-            self.reader.report_disk_error(error);
+    async fn pump(self: Arc<Self>) {
+        loop {
+            let Some(permit) = self.admit_ahead().await else { continue };
+            match self.next_step() {
+                Step::End => return self.changed.notify_waiters(),
+                Step::Wait => {
+                    drop(permit);
+                    tokio::time::sleep(DISK_POLL).await;
+                }
+                Step::Fetch(claim) => {
+                    tokio::spawn(claim.fetch(permit, Errand { is_demand: false, has_room: false }));
+                }
+                Step::Reserve(claim) => {
+                    if self.reserve_ahead(claim.range.end - claim.range.start).await {
+                        tokio::spawn(claim.fetch(permit, Errand { is_demand: false, has_room: true }));
+                    } else {
+                        self.state.lock().caching = Caching::Off;
+                    }
+                }
+            }
         }
-        let on_disk = matches!(written, Some(Ok(())));
-        self.arrived(range, if on_disk { Place::Disk } else { Place::Memory(self.reader.memory.lend(offset, bytes)) });
+    }
+
+    async fn reserve_ahead(self: &Arc<Self>, bytes: u64) -> bool {
+        if self.blob.get().is_some_and(|blob| blob.is_fully_reserved()) {
+            return true;
+        }
+        let object = self.clone();
+        on_disk_thread(move || object.reserve(bytes, object.reader.room_for(&object.file))).await.unwrap_or(false)
     }
 }
 
+enum Step {
+    End,
+    /// For the disk.
+    Wait,
+    Fetch(Claim),
+    /// Memory could not hold it until it is read, so the cache must have room first.
+    Reserve(Claim),
+}
+
 impl Claim {
-    async fn fetch(mut self, permit: Permit, reserved: bool) {
+    async fn fetch(mut self, permit: Permit, errand: Errand) {
         let object = self.object.clone();
-        if let Err(error) = self.download(&object, permit, reserved).await {
+        if let Err(error) = self.download(&object, permit, errand).await {
             if let Error::Stale = error {
                 object.reader.namespace.report_gone(&object.file);
             }
@@ -244,15 +276,31 @@ impl Claim {
         }
     }
 
-    async fn download(&mut self, object: &Arc<Object>, permit: Permit, reserved: bool) -> Result<()> {
+    async fn download(&mut self, object: &Arc<Object>, permit: Permit, errand: Errand) -> Result<()> {
         let mut download = object.reader.transfers.download(permit, &object.key, &object.meta, self.range.clone());
         while !self.range.is_empty() {
             let length = request_memory(object.meta.size).min(self.range.end - self.range.start);
-            let (bytes, object, offset) = (download.take(length).await?, object.clone(), self.range.start);
-            on_disk_thread(move || object.store(offset, bytes, reserved)).await?;
+            let bytes = download.take(length).await?;
+            object.receive(self.range.start, bytes, errand);
             self.range.start += length;
+            if !errand.is_demand && !self.wait_for_disk().await {
+                break;
+            }
         }
         object.reader.share_later(&object.file, download.take_unshared());
         Ok(())
+    }
+
+    /// Returns false if the rest is to be given up, because a reader needs its place.
+    async fn wait_for_disk(&self) -> bool {
+        let object = &self.object;
+        while !self.range.is_empty() && object.must_wait_for_disk(&object.state.lock(), &self.range) {
+            if object.reader.transfers.is_waiting(Priority::Ahead) {
+                object.state.lock().caching = Caching::Partly;
+                return false;
+            }
+            tokio::time::sleep(DISK_POLL).await;
+        }
+        true
     }
 }

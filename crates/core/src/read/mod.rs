@@ -1,10 +1,11 @@
-//! Bytes in: from the cache when it has them, and otherwise from the bucket by way of the cache.
+//! Bytes in: from the cache when it has them, and otherwise from the bucket, to the reader and the cache at once.
 
 mod fetch;
 mod memory;
 mod object;
 mod pieces;
 mod sharing;
+mod storing;
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Deref;
@@ -13,24 +14,29 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
-pub use fetch::request_memory;
+pub use fetch::{DISK_POLL, request_memory};
 pub use object::Object;
 
 use self::memory::Memory;
+use self::object::Caching;
 use self::sharing::Sharing;
 use crate::cache::{Blob, Cache, Id, Presence, Room};
-use crate::machine::within_descriptors;
 use crate::namespace::{File, Ino, Namespace};
+use crate::policy::readahead::Habit;
+use crate::threads::on_disk_thread;
 use crate::transfer::{Permit, Transfers};
-use crate::{Settings, Time};
+use crate::{Limits, Settings, Time};
 
 /// A partly read file is kept this long after it is closed, for programs that open it again for every read.
 const LINGER: Duration = Duration::from_secs(2);
 const MOST_LINGERING: usize = 64;
+/// How long the end of a mount waits for the cache disks.
+const LONGEST_FINISH: Duration = Duration::from_secs(5);
 
 pub struct Reader {
     pub cache: Arc<Cache>,
     pub transfers: Arc<Transfers>,
+    pub limits: Limits,
     namespace: Arc<Namespace>,
     memory: Arc<Memory>,
     objects: Mutex<HashMap<Id, Weak<Object>>>,
@@ -40,6 +46,7 @@ pub struct Reader {
     /// Each task that fetches holds a clone.
     fetching: Arc<()>,
     sharing: Sharing,
+    habit: Mutex<Habit>,
     whole_files: bool,
     ahead_limit: u64,
     disk_error_reported: Mutex<Time>,
@@ -57,6 +64,8 @@ pub enum Fill {
     /// It is cached, or someone else is fetching it.
     Present(Arc<Object>),
     Started(Arc<Object>),
+    /// The same, but some of its requests have yet to get their turn.
+    Queued(Arc<Object>),
     NoRoom(Permit),
 }
 
@@ -71,12 +80,14 @@ impl Reader {
             cache,
             transfers,
             namespace,
-            memory: Arc::default(),
+            limits: settings.limits,
+            memory: Memory::new(settings.limits),
             objects: Mutex::default(),
             lingering: Mutex::default(),
             rooms: RwLock::default(),
             fetching: Arc::default(),
             sharing: Sharing::default(),
+            habit: Mutex::default(),
             whole_files: settings.cache_file_for_range_read,
             ahead_limit: settings.prefetch_limit,
             disk_error_reported: Mutex::default(),
@@ -134,12 +145,22 @@ impl Reader {
         file.size() == 0 || self.cache.presence(self.id(file)) >= Presence::Complete
     }
 
-    /// Reserves space for the whole file and starts to fetch it. This touches the disk.
+    /// Past what memory can hold, a window waits in the cache.
+    fn longest_window(&self) -> u64 {
+        self.limits.windows().max(self.cache.capacity() / 8)
+    }
+
+    /// Whether fetching it ahead should wait.
+    pub fn is_disk_behind(&self, id: Id) -> bool {
+        self.cache.disk(id).is_some_and(|disk| disk.is_behind())
+    }
+
+    /// Reserves space for the whole file and starts to fetch it. This may evict, and so touch the disk.
     pub fn fill(self: &Arc<Self>, file: &File, room: Room, permit: Permit) -> Fill {
         let object = self.object(file);
         let mut state = object.state.lock();
         object.load(&mut state);
-        let nothing_to_start = state.in_memory || state.pieces.first_gap(&(0..file.size())).is_none();
+        let nothing_to_start = state.caching != Caching::Whole || state.pieces.first_gap(&(0..file.size())).is_none();
         drop(state);
         if nothing_to_start {
             return Fill::Present(object);
@@ -147,8 +168,7 @@ impl Reader {
         if !object.reserve(file.size(), room) {
             return Fill::NoRoom(permit);
         }
-        object.fill(permit);
-        Fill::Started(object)
+        if object.fill(permit) { Fill::Started(object) } else { Fill::Queued(object) }
     }
 
     /// Limits what the files below a folder may evict, or lifts the limit.
@@ -166,10 +186,21 @@ impl Reader {
 
     fn report_disk_error(&self, error: &std::io::Error) {
         let mut reported = self.disk_error_reported.lock();
-        if reported.elapsed() > Duration::from_secs(60) {
+        // Two mounts that race for an entry are no trouble with the disk.
+        if error.kind() != std::io::ErrorKind::AlreadyExists && reported.elapsed() > Duration::from_secs(60) {
             tracing::warn!("cannot write to the cache ({error}); reading on through memory");
             *reported = Time::now();
         }
+    }
+
+    /// Waits a while for the pieces that the disks have yet to take, and tells later mounts of them.
+    pub async fn finish_writing(&self) {
+        let began = Time::now();
+        while self.cache.is_writing() && began.elapsed() < LONGEST_FINISH {
+            tokio::time::sleep(DISK_POLL).await;
+        }
+        let cache = self.cache.clone();
+        let _ = on_disk_thread(move || cache.flush()).await;
     }
 
     /// To be called about once a second.
@@ -178,6 +209,7 @@ impl Reader {
             drop(expired);
         }
         self.cache.maintain();
+        self.transfers.trim();
     }
 }
 
@@ -193,8 +225,14 @@ impl Drop for Handle {
     fn drop(&mut self) {
         let mut state = self.object.state.lock();
         state.handles -= 1;
+        if state.handles == 0 {
+            self.set_streaming(&mut state, false);
+            if self.is_open && !self.is_small() {
+                self.reader.habit.lock().closed(&state.readahead);
+            }
+        }
         let linger = match self.is_small() {
-            true => state.in_memory && !self.is_open,
+            true => state.pieces.is_any_in_memory() && !self.is_open,
             false => state.readahead.served() < self.meta.size && !state.pieces.is_all_on_disk(self.meta.size),
         };
         drop(state);
@@ -202,7 +240,7 @@ impl Drop for Handle {
         lingering.retain(|(_, other)| !Arc::ptr_eq(other, &self.object));
         if linger {
             lingering.push_back((Time::now(), self.object.clone()));
-            if lingering.len() > within_descriptors(MOST_LINGERING) {
+            if lingering.len() > self.reader.limits.within_descriptors(MOST_LINGERING) {
                 lingering.pop_front();
             }
         }

@@ -1,6 +1,6 @@
-//! One version of one object, shared by everyone who is reading or fetching it. This half serves reads.
+//! One version of one object, shared by everyone who is reading or fetching it. This part serves reads.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -11,11 +11,18 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Reader;
+use super::memory::Loan;
 use super::pieces::{Pieces, Place};
+use super::storing::Unwritten;
 use crate::cache::{Blob, Id};
 use crate::namespace::File;
 use crate::policy::readahead::Readahead;
-use crate::{Error, Result, SMALL_FILE};
+use crate::{Error, MIB, Result, SMALL_FILE};
+
+/// How far a reader is followed in memory at first. That doubles whenever it has to wait.
+const FIRST_REACH: u64 = 64 * MIB;
+/// How far ahead of a reader the disk is asked for what it holds.
+const DISK_READAHEAD: u64 = 4 * MIB;
 
 pub struct Object {
     pub(super) reader: Arc<Reader>,
@@ -24,11 +31,21 @@ pub struct Object {
     pub(super) meta: Meta,
     pub(super) id: Id,
     pub(super) blob: OnceLock<Blob>,
+    pub(super) reserving: Mutex<()>,
     pub(super) state: Mutex<State>,
-    /// A piece has arrived, or a fetch has ended.
+    /// A piece has arrived, or fetching or writing has ended.
     pub(super) changed: Notify,
     /// What was a guess is being read.
     pub(super) confirmed: Notify,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Caching {
+    Whole,
+    /// The disk has had no time for some of it.
+    Partly,
+    /// The cache has refused some of it.
+    Off,
 }
 
 pub(super) struct State {
@@ -46,8 +63,13 @@ pub(super) struct State {
     pub fetched: u64,
     pub handles: usize,
     pub pumping: bool,
-    /// The cache has refused some of it.
-    pub in_memory: bool,
+    pub caching: Caching,
+    /// By offset.
+    pub unwritten: BTreeMap<u64, Unwritten>,
+    pub is_writing: bool,
+    reach: u64,
+    /// It has a share of the memory for windows.
+    is_streaming: bool,
     pub failure: Option<Error>,
 }
 
@@ -64,7 +86,11 @@ impl Object {
             fetched: 0,
             handles: 0,
             pumping: false,
-            in_memory: false,
+            caching: Caching::Whole,
+            unwritten: BTreeMap::new(),
+            is_writing: false,
+            reach: FIRST_REACH,
+            is_streaming: false,
             failure: None,
         };
         let state = Mutex::new(state);
@@ -75,6 +101,7 @@ impl Object {
             meta,
             id,
             blob: OnceLock::new(),
+            reserving: Mutex::default(),
             state,
             changed: Notify::new(),
             confirmed: Notify::new(),
@@ -108,8 +135,7 @@ impl Object {
     pub fn pin(&self) -> bool {
         let state = &mut *self.state.lock();
         self.load(state);
-        let is_elsewhere = |place: &Place| matches!(place, Place::Coming(_) | Place::Memory(_));
-        state.pieces.first_gap(&(0..self.meta.size)).is_none() && !state.pieces.any(is_elsewhere)
+        state.pieces.is_stored(&(0..self.meta.size))
     }
 
     /// Whether a program has read it, as opposed to looking at its header, given that it has just read `range`.
@@ -120,16 +146,22 @@ impl Object {
 
     pub async fn read(self: &Arc<Self>, range: Range<u64>) -> Result<Vec<Bytes>> {
         let range = range.start..range.end.min(self.meta.size);
-        let (mut parts, mut at) = (Vec::new(), range.start);
+        let mut parts = Vec::new();
+        let mut at = range.start;
+        let mut has_waited = false;
         if !range.is_empty() {
             self.plan(&range);
         }
         while at < range.end {
             let changed = self.changed.notified();
-            let found = self.state.lock().pieces.at(at).map(|(piece, place)| (piece, place.clone()));
+            let found = self.state.lock().pieces.at(at);
             match found {
                 None => self.demand(&mut self.state.lock(), &(at..range.end)),
                 Some((_, Place::Coming(failure))) => {
+                    if !std::mem::replace(&mut has_waited, true) {
+                        let state = &mut *self.state.lock();
+                        state.reach = state.reach.saturating_mul(2);
+                    }
                     changed.await;
                     failure.get().cloned().map_or(Ok(()), Err)?;
                 }
@@ -149,7 +181,7 @@ impl Object {
         let mut bytes = Vec::new();
         let mut at = range.start;
         while at < range.end {
-            let (piece, place) = self.state.lock().pieces.at(at).map(|(piece, place)| (piece, place.clone()))?;
+            let (piece, place) = self.state.lock().pieces.at(at)?;
             let part = self.serve(&piece, &place, at..piece.end.min(range.end))?;
             at += part.len() as u64;
             bytes.extend_from_slice(&part);
@@ -159,49 +191,60 @@ impl Object {
 
     /// Returns None, and forgets the piece, when its bytes are no longer there.
     fn serve(&self, piece: &Range<u64>, place: &Place, wanted: Range<u64>) -> Option<Bytes> {
-        let cut = |bytes: Bytes, from: u64| bytes.slice((wanted.start - from) as usize..(wanted.end - from) as usize);
         let outcome = match (place, self.blob.get()) {
-            (Place::Memory(loan), _) => Ok(loan.bytes().map(|bytes| cut(bytes, loan.offset))),
-            (Place::Disk, Some(blob)) => blob.read(&wanted).map(Some),
+            (Place::Memory(loan), _) => return self.serve_from_memory(piece, loan, &wanted),
+            (Place::Disk, Some(blob)) => {
+                if !self.is_small() && self.state.lock().readahead.is_in_long_run() {
+                    blob.expect(&(wanted.start + DISK_READAHEAD..piece.end.min(wanted.end + DISK_READAHEAD)));
+                }
+                blob.read(&wanted)
+            }
             (Place::Unchecked(extent), Some(blob)) => blob.read_and_check(extent).map(|bytes| {
-                self.arrived(extent.range.clone(), Place::Disk);
-                Some(cut(bytes, extent.range.start))
+                self.stored(&mut self.state.lock(), extent.range.clone());
+                cut(&bytes, extent.range.start, &wanted)
             }),
-            _ => Ok(None),
+            _ => return None,
         };
         if let (Err(error), Some(blob)) = (&outcome, self.blob.get()) {
             tracing::warn!("the cached copy of {:?} is damaged ({error}); fetching it again", self.key);
             blob.mark_damaged();
-        }
-        let mut state = self.state.lock();
-        if !matches!(outcome, Ok(Some(_))) && !matches!(state.pieces.at(piece.start), Some((_, Place::Coming(_)))) {
+            let mut state = self.state.lock();
             // A disk that fails to return what this mount wrote would fail again.
             if matches!(place, Place::Disk) {
-                self.use_memory(&mut state);
+                state.caching = Caching::Off;
             }
-            state.pieces.clear(piece);
+            state.pieces.clear(piece, place);
         }
-        outcome.ok().flatten()
+        outcome.ok()
     }
 
-    pub(super) fn arrived(&self, range: Range<u64>, place: Place) {
-        let mut state = self.state.lock();
-        if matches!(place, Place::Memory(_)) {
-            self.use_memory(&mut state);
+    fn serve_from_memory(&self, piece: &Range<u64>, loan: &Arc<Loan>, wanted: &Range<u64>) -> Option<Bytes> {
+        let Some(bytes) = loan.bytes() else {
+            self.state.lock().pieces.clear_repaid();
+            return None;
+        };
+        if loan.serve(wanted.end - wanted.start) {
+            let mut state = self.state.lock();
+            if state.pieces.is_stored(piece) {
+                state.pieces.clear(piece, &Place::Memory(loan.clone()));
+            } else {
+                self.reader.memory.spend(loan);
+            }
         }
-        state.pieces.set(range, place);
-        if let Some(blob) = self.blob.get().filter(|_| state.pieces.is_all_on_disk(self.meta.size)) {
-            blob.mark_verified();
-        }
-        drop(state);
-        self.changed.notify_waiters();
+        Some(cut(&bytes, loan.offset, wanted))
     }
 
-    pub(super) fn use_memory(&self, state: &mut State) {
-        if !std::mem::replace(&mut state.in_memory, true) && !self.is_small() {
-            state.soon.clear();
-            self.reader.memory.streaming.fetch_add(1, Relaxed);
-        }
+    /// How far ahead of a reader its pieces may wait in memory.
+    pub(super) fn reach(&self, state: &State) -> u64 {
+        state.reach.min(self.reader.memory.share())
+    }
+
+    pub(super) fn set_streaming(&self, state: &mut State, is_streaming: bool) {
+        match (std::mem::replace(&mut state.is_streaming, is_streaming), is_streaming) {
+            (false, true) => self.reader.memory.streaming.fetch_add(1, Relaxed),
+            (true, false) => self.reader.memory.streaming.fetch_sub(1, Relaxed),
+            _ => 0,
+        };
     }
 
     /// Waits for all fetching to end, and tells whether the cache now holds the whole file.
@@ -210,9 +253,9 @@ impl Object {
             let changed = self.changed.notified();
             {
                 let state = self.state.lock();
-                if !state.pumping && !state.pieces.any(|place| matches!(place, Place::Coming(_))) {
-                    let whole = !state.in_memory && state.pieces.first_gap(&(0..self.meta.size)).is_none();
-                    return if whole { Ok(()) } else { Err(state.failure.clone().unwrap_or(Error::NoRoom)) };
+                if !state.pumping && !state.is_writing && !state.pieces.is_any_coming() {
+                    let is_whole = state.pieces.is_stored(&(0..self.meta.size));
+                    return if is_whole { Ok(()) } else { Err(state.failure.clone().unwrap_or(Error::NoRoom)) };
                 }
             }
             changed.await;
@@ -220,11 +263,13 @@ impl Object {
     }
 }
 
+/// The wanted range of bytes that begin at `offset`.
+fn cut(bytes: &Bytes, offset: u64, wanted: &Range<u64>) -> Bytes {
+    bytes.slice((wanted.start - offset) as usize..(wanted.end - offset) as usize)
+}
+
 impl Drop for Object {
     fn drop(&mut self) {
-        if self.state.get_mut().in_memory && !self.is_small() {
-            self.reader.memory.streaming.fetch_sub(1, Relaxed);
-        }
         self.reader.closed(self.id);
     }
 }

@@ -1,8 +1,9 @@
-//! Where each byte of one object is. Pieces never overlap, and a byte in no piece has yet to be asked for.
+//! Where each byte of one object is. It can be in memory and on disk at once. One that is nowhere has yet to be asked for.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
+
+use rangemap::{RangeMap, RangeSet};
 
 use super::memory::Loan;
 use crate::Error;
@@ -12,62 +13,129 @@ use crate::cache::Extent;
 pub enum Place {
     /// A request is under way. If it fails for good, it leaves its error here.
     Coming(Arc<OnceLock<Error>>),
+    Memory(Arc<Loan>),
     Unchecked(Extent),
     Disk,
-    /// The cache could not take it.
-    Memory(Arc<Loan>),
 }
 
+impl PartialEq for Place {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Coming(own), Self::Coming(other)) => Arc::ptr_eq(own, other),
+            (Self::Memory(own), Self::Memory(other)) => Arc::ptr_eq(own, other),
+            (Self::Unchecked(own), Self::Unchecked(other)) => own == other,
+            (Self::Disk, Self::Disk) => true,
+            _ => false,
+        }
+    }
+}
+
+impl Eq for Place {}
+
 #[derive(Default)]
-pub struct Pieces(BTreeMap<u64, (u64, Place)>);
+pub struct Pieces {
+    /// Coming, or in memory.
+    passing: RangeMap<u64, Place>,
+    stored: RangeMap<u64, Place>,
+    /// Both together, so that a gap is found without walking through a long window.
+    known: RangeSet<u64>,
+}
 
 impl Pieces {
-    pub fn at(&self, offset: u64) -> Option<(Range<u64>, &Place)> {
-        let (start, (end, place)) = self.0.range(..=offset).next_back().filter(|(_, (end, _))| offset < *end)?;
-        Some((*start..*end, place))
+    fn layer(&mut self, place: &Place) -> &mut RangeMap<u64, Place> {
+        match place {
+            Place::Coming(_) | Place::Memory(_) => &mut self.passing,
+            Place::Unchecked(_) | Place::Disk => &mut self.stored,
+        }
     }
 
-    /// The first stretch of `range` that is in no piece.
+    /// The best place to read from, and how far that holds.
+    pub fn at(&self, offset: u64) -> Option<(Range<u64>, Place)> {
+        let (piece, place) = self.passing.get_key_value(&offset).or_else(|| self.stored.get_key_value(&offset))?;
+        Some((piece.clone(), place.clone()))
+    }
+
+    /// The first stretch of `range` that is nowhere.
     pub fn first_gap(&self, range: &Range<u64>) -> Option<Range<u64>> {
-        let mut start = self.at(range.start).map_or(range.start, |(piece, _)| piece.end);
-        for (next, (end, _)) in self.0.range(start..).take_while(|(next, _)| **next < range.end) {
-            if *next > start {
-                return Some(start..*next);
-            }
-            start = *end;
-        }
-        (start < range.end).then_some(start..range.end)
+        if range.is_empty() { None } else { self.known.gaps(range).next() }
     }
 
-    pub fn clear(&mut self, range: &Range<u64>) {
-        for edge in [range.start, range.end] {
-            if let Some((piece, place)) = self.at(edge).filter(|(piece, _)| piece.start < edge) {
-                let place = place.clone();
-                self.0.insert(piece.start, (edge, place.clone()));
-                self.0.insert(edge, (piece.end, place));
-            }
+    pub fn set(&mut self, range: Range<u64>, place: Place) {
+        if !range.is_empty() {
+            self.known.insert(range.clone());
+            self.layer(&place).insert(range, place);
         }
-        self.0.extract_if(range.clone(), |_, _| true).for_each(drop);
     }
 
-    pub fn set(&mut self, mut range: Range<u64>, place: Place) {
-        if matches!(place, Place::Disk) {
-            if let Some((before, Place::Disk)) = range.start.checked_sub(1).and_then(|offset| self.at(offset)) {
-                range.start = before.start;
-            }
-            if let Some((after, Place::Disk)) = self.at(range.end) {
-                range.end = after.end;
+    /// Whatever of the range is still in that place is there no longer.
+    pub fn clear(&mut self, range: &Range<u64>, place: &Place) {
+        let layer = self.layer(place);
+        let there = layer.overlapping(range).filter(|(_, found)| *found == place);
+        let cleared: Vec<_> = there.map(|(piece, _)| piece.start.max(range.start)..piece.end.min(range.end)).collect();
+        for piece in cleared {
+            self.layer(place).remove(piece.clone());
+            self.known.remove(piece.clone());
+            for (other, _) in self.passing.overlapping(&piece).chain(self.stored.overlapping(&piece)) {
+                self.known.insert(other.clone());
             }
         }
-        self.clear(&range);
-        self.0.insert(range.start, (range.end, place));
+    }
+
+    /// Clears the loans that have been taken back, so that their ranges are fetched ahead again.
+    pub fn clear_repaid(&mut self) {
+        let is_repaid = |place: &Place| matches!(place, Place::Memory(loan) if loan.is_repaid());
+        let repaid = self.passing.iter().filter(|(_, place)| is_repaid(place));
+        for (range, place) in repaid.map(|(range, place)| (range.clone(), place.clone())).collect::<Vec<_>>() {
+            self.clear(&range, &place);
+        }
+    }
+
+    /// Checked or not.
+    pub fn is_stored(&self, range: &Range<u64>) -> bool {
+        range.is_empty() || self.stored.gaps(range).next().is_none()
     }
 
     pub fn is_all_on_disk(&self, size: u64) -> bool {
-        matches!(self.at(0), Some((piece, Place::Disk)) if piece.end == size)
+        matches!(self.stored.get_key_value(&0), Some((piece, Place::Disk)) if piece.end == size)
     }
 
-    pub fn any(&self, test: impl Fn(&Place) -> bool) -> bool {
-        self.0.values().any(|(_, place)| test(place))
+    pub fn is_any_coming(&self) -> bool {
+        self.passing.iter().any(|(_, place)| matches!(place, Place::Coming(_)))
+    }
+
+    pub fn is_any_in_memory(&self) -> bool {
+        self.passing.iter().any(|(_, place)| matches!(place, Place::Memory(_)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gap_is_where_no_layer_has_a_byte() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let places = [Place::Coming(Arc::default()), Place::Coming(Arc::default()), Place::Disk];
+        let mut pieces = Pieces::default();
+        let mut model = [[None; 32]; 2];
+        for _ in 0..5000 {
+            let start = random.usize(..32);
+            let range = start..random.usize(start + 1..=32);
+            let bytes = range.start as u64..range.end as u64;
+            let place = random.usize(..3);
+            let layer = &mut model[place / 2][range.clone()];
+            if random.u8(..4) == 0 {
+                pieces.set(bytes.clone(), places[place].clone());
+                layer.fill(Some(place));
+            } else {
+                pieces.clear(&bytes, &places[place]);
+                layer.iter_mut().filter(|byte| **byte == Some(place)).for_each(|byte| *byte = None);
+            }
+            for (at, (passing, stored)) in model[0].iter().zip(model[1]).enumerate() {
+                let expected = passing.or(stored).map(|place| places[place].clone());
+                assert_eq!(pieces.first_gap(&(at as u64..at as u64 + 1)).is_some(), expected.is_none());
+                assert!(pieces.at(at as u64).map(|(_, place)| place) == expected);
+            }
+        }
     }
 }

@@ -18,14 +18,11 @@ use tokio::task::JoinSet;
 use self::manifest::Manifest;
 use self::tree::Tree;
 use crate::filter::Filter;
-use crate::machine::within_descriptors;
 use crate::prefetch::Progress;
 use crate::transfer::Transfers;
-use crate::{Error, Result};
+use crate::{Error, Limits, Result};
 
 const HEADS_AT_ONCE: usize = 256;
-/// More than the scheduler ever admits, so that it is never left waiting for work.
-const FILES_IN_HAND: usize = 768;
 const LARGE_FILES_AT_ONCE: usize = 128;
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 
@@ -75,7 +72,8 @@ impl Stage {
         let tree = Tree::open(folder, !dry_run).map_err(unusable)?;
         let manifest =
             Manifest::open(&tree, &transfers.store.connection().location, prefix, dry_run).map_err(unusable)?;
-        let (large_files, outcome) = (Semaphore::new(within_descriptors(LARGE_FILES_AT_ONCE)), Mutex::default());
+        let (large_files, outcome) =
+            (Semaphore::new(Limits::default().within_descriptors(LARGE_FILES_AT_ONCE)), Mutex::default());
         Ok(Arc::new(Self { transfers, prefix: prefix.into(), tree, manifest, verifies, large_files, outcome }))
     }
 
@@ -95,9 +93,11 @@ impl Stage {
         let mut tasks = JoinSet::new();
         tasks.spawn(self.clone().find(selection, sender));
         let (mut in_hand, mut is_listing) = (Vec::new().into_iter(), true);
+        // More than the scheduler ever admits, so that it is never left waiting for work.
+        let most_in_hand = 2 * Limits::default().ahead().requests;
         let mut ticks = tokio::time::interval(REPORT_EVERY);
         loop {
-            for wanted in in_hand.by_ref().take(FILES_IN_HAND - tasks.len()) {
+            for wanted in in_hand.by_ref().take(most_in_hand - tasks.len()) {
                 tasks.spawn(self.clone().copy(wanted));
             }
             tokio::select! {

@@ -15,9 +15,8 @@ use parking_lot::Mutex;
 use rustix::fs::{AtFlags, Mode, OFlags, Stat, mkdirat, openat, renameat, statat, symlinkat, unlinkat};
 use rustix::io::Errno;
 
-use crate::machine::within_descriptors;
 use crate::namespace::is_name;
-use crate::{Error, MIB, Result};
+use crate::{Error, Limits, MIB, Result};
 
 /// How the names of the manifest and of unfinished files begin.
 pub const OWN: &str = ".feedfs-stage";
@@ -114,7 +113,7 @@ impl Tree {
             opened => Arc::new(opened?),
         };
         let mut folders = self.folders.lock();
-        if folders.len() >= within_descriptors(OPEN_FOLDERS) {
+        if folders.len() >= Limits::default().within_descriptors(OPEN_FOLDERS) {
             folders.clear();
         }
         folders.insert(path.into(), folder.clone());

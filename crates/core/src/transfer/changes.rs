@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use feedfs_store::{Error, Guard, Original, Part, Payload, Progress, Result, Stored, Target, Upload, Version};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::health::Purpose;
 use super::{Permit, Priority, Transfers, unanswered};
@@ -19,8 +19,15 @@ impl Transfers {
         T: Send,
         F: Future<Output = Result<T>> + Send,
     {
-        let _permit = self.admit(Priority::Upload, payload.map_or(0, |payload| payload.length().min(MIB))).await;
-        self.retry(Purpose::Writing, &mut || self.send_once(payload, send())).await
+        let length = payload.map_or(0, Payload::length);
+        let permit = self.admit(Priority::Upload, length.min(MIB)).await;
+        let began = Instant::now();
+        let reply = self.retry(Purpose::Writing, &mut || self.send_once(payload, send())).await?;
+        // A copy or a commit takes as long as the store needs, which says nothing of the link.
+        if payload.is_some() {
+            permit.report_upload(length, began.elapsed());
+        }
+        Ok(reply)
     }
 
     /// One attempt, which lasts for as long as the payload keeps leaving or replies keep coming.

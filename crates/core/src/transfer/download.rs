@@ -55,6 +55,7 @@ struct Origin<'a> {
     surplus: Bytes,
     began: Instant,
     longest_gap: Duration,
+    stalled_after: Duration,
     arrival: Option<Arrival>,
 }
 
@@ -65,27 +66,18 @@ impl Transfers {
     }
 }
 
-/// Moves bytes from `surplus` until `bytes` holds `length`.
-fn top_up(bytes: &mut Vec<u8>, length: u64, surplus: &mut Bytes) {
-    bytes.extend_from_slice(&surplus.split_to(surplus.len().min(length as usize - bytes.len())));
-    if surplus.is_empty() {
-        // Letting go of the chunk lets the connection use its buffer again.
-        *surplus = Bytes::new();
-    }
-}
-
 impl Download<'_> {
     /// The next `length` bytes of the range.
     pub async fn take(&mut self, length: u64) -> Result<Bytes> {
         let Some(tier) = &self.origin.transfers.tier else { return self.origin.take(length).await };
-        let mut bytes = Vec::with_capacity(length as usize);
-        while bytes.len() < length as usize {
+        let mut buffer = self.origin.transfers.buffers.take(length);
+        while !buffer.is_full() {
             if self.surplus.is_empty() {
                 self.surplus = self.next_entry(tier).await?;
             }
-            top_up(&mut bytes, length, &mut self.surplus);
+            buffer.top_up(&mut self.surplus);
         }
-        Ok(bytes.into())
+        Ok(buffer.freeze())
     }
 
     /// Of the whole object, if the store has sent one.
@@ -131,9 +123,20 @@ impl Download<'_> {
 
 impl<'a> Origin<'a> {
     fn new(transfers: &'a Transfers, key: &'a str, meta: &'a Meta, missing: Range<u64>) -> Self {
-        let (length, began, (body, checksum, surplus, longest_gap)) =
-            (missing.end - missing.start, Instant::now(), Default::default());
-        Self { transfers, key, meta, missing, length, body, checksum, surplus, began, longest_gap, arrival: None }
+        Self {
+            transfers,
+            key,
+            meta,
+            length: missing.end - missing.start,
+            missing,
+            body: None,
+            checksum: None,
+            surplus: Bytes::new(),
+            began: Instant::now(),
+            longest_gap: Duration::ZERO,
+            stalled_after: transfers.pace.lock().stalled_after(),
+            arrival: None,
+        }
     }
 
     /// A whole object is compared with the store's CRC, if that came with it.
@@ -152,15 +155,18 @@ impl<'a> Origin<'a> {
     }
 
     async fn receive(&mut self, length: u64) -> Result<Bytes> {
-        let mut bytes = Vec::with_capacity(length as usize);
-        while bytes.len() < length as usize {
-            if self.surplus.is_empty() {
-                let transfers = self.transfers;
-                self.surplus = transfers.retry(Purpose::Reading, self).await?;
-            }
-            top_up(&mut bytes, length, &mut self.surplus);
+        let transfers = self.transfers;
+        // Most of a request's life can be its wait for the first byte, which needs no buffer.
+        if length > 0 && self.surplus.is_empty() {
+            self.surplus = transfers.retry(Purpose::Reading, self).await?;
         }
-        Ok(bytes.into())
+        let mut buffer = transfers.buffers.take(length);
+        buffer.top_up(&mut self.surplus);
+        while !buffer.is_full() {
+            self.surplus = transfers.retry(Purpose::Reading, self).await?;
+            buffer.top_up(&mut self.surplus);
+        }
+        Ok(buffer.freeze())
     }
 
     fn arrived(&mut self, bytes: u64, gap: Duration) {
@@ -190,7 +196,7 @@ impl Repeatable<Bytes> for Origin<'_> {
             self.checksum = body.checksum.take();
         }
         // A link that has become slower than usual must still get through.
-        let limit = transfers.pace.lock().stalled_after() * 2u32.pow(failures.min(5));
+        let limit = self.stalled_after * 2u32.pow(failures.min(5));
         let waiting = Instant::now();
         match timeout(limit.min(transfers.patience), body.chunks.next()).await {
             Ok(Some(Ok(chunk))) if chunk.len() as u64 <= self.missing.end - self.missing.start => {

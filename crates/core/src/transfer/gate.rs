@@ -1,7 +1,7 @@
 //! Admission: every request holds a permit, which stands for one connection and the memory that it may fill.
 //!
 //! Demand has a lane of its own, so it never queues behind speculation. So have uploads. The other three priorities
-//! share a lane whose width adapts to the link, and a guess also waits unless the link has room to spare.
+//! share a lane, and a guess also waits unless the link has room to spare. All but demand's lane adapt to the link.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,14 +10,15 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::machine::within_descriptors;
-use crate::policy::concurrency::{Concurrency, WIDEST, pace};
+use crate::limits::Width;
+use crate::policy::concurrency::{Concurrency, pace};
 use crate::policy::spare::{Load, Spare};
-use crate::{KIB, MIB, Time};
+use crate::{KIB, Limits, Time};
 
-const DEMAND_REQUESTS: usize = 256;
-const UPLOAD_REQUESTS: usize = 128;
-const LANE_MEMORY: u64 = 96 * MIB;
+/// The windows that the lanes begin with, and the least that they shrink to. A checkpoint may be over within a few
+/// round trips, so uploads begin wide.
+const AHEAD_WINDOW: [usize; 2] = [32, 4];
+const UPLOAD_WINDOW: [usize; 2] = [128, 64];
 /// What a connection holds besides the caller's buffer.
 const CONNECTION_MEMORY: u64 = 128 * KIB;
 
@@ -53,24 +54,53 @@ pub struct Permit {
     memory: u64,
 }
 
-#[derive(Default)]
 struct Lane {
+    width: Width,
+    concurrency: Option<Concurrency>,
     requests: usize,
     memory: u64,
 }
 
-#[derive(Default)]
+impl Lane {
+    fn new(width: Width, window: Option<[usize; 2]>) -> Self {
+        let concurrency = window.map(|[first, least]| Concurrency::new(first, least, width.requests));
+        Self { width, concurrency, requests: 0, memory: 0 }
+    }
+
+    /// `taken` is the memory that counts against its limit.
+    fn enter(&mut self, memory: u64, taken: u64) -> bool {
+        let window = self.concurrency.as_ref().map_or(self.width.requests, Concurrency::window);
+        let fits = self.requests == 0 || (self.requests < window && taken + memory <= self.width.memory);
+        if fits {
+            self.requests += 1;
+            self.memory += memory;
+        } else if let Some(concurrency) = &mut self.concurrency {
+            concurrency.filled(self.requests);
+        }
+        fits
+    }
+}
+
 struct State {
     lanes: [Lane; 3],
     queues: [VecDeque<(u64, oneshot::Sender<Permit>)>; 5],
-    concurrency: Concurrency,
     spare: Spare,
     guesses: usize,
 }
 
 impl State {
+    fn memory(&self) -> u64 {
+        self.lanes.iter().map(|lane| lane.memory).sum()
+    }
+
     fn load(&self) -> Load {
         Load { all: self.lanes[0].requests + self.lanes[1].requests, guesses: self.guesses }
+    }
+
+    /// Demand has no window of its own, and tells of the link that it shares with fetching ahead.
+    fn concurrency(&mut self, priority: Priority) -> &mut Concurrency {
+        let lane = priority.lane().max(Priority::Ahead.lane());
+        self.lanes[lane].concurrency.as_mut().expect("these lanes adapt")
     }
 
     fn note_move(&mut self, priority: Priority) {
@@ -85,18 +115,12 @@ impl State {
         if is_guess && !self.spare.admits(self.load()) {
             return false;
         }
-        let lane = &mut self.lanes[priority.lane()];
-        let width = within_descriptors([DEMAND_REQUESTS, WIDEST, UPLOAD_REQUESTS][priority.lane()]);
-        let adapts = priority.lane() == Priority::Ahead.lane();
-        let width = if adapts { width.min(self.concurrency.window()) } else { width };
-        let fits = lane.requests == 0 || (lane.requests < width && lane.memory + memory <= LANE_MEMORY);
+        let is_ahead = priority.lane() == Priority::Ahead.lane();
+        let taken = if is_ahead { self.memory() } else { self.lanes[priority.lane()].memory };
+        let fits = self.lanes[priority.lane()].enter(memory, taken);
         if fits {
-            lane.requests += 1;
-            lane.memory += memory;
             self.guesses += usize::from(is_guess);
             self.note_move(priority);
-        } else if adapts {
-            self.concurrency.filled(lane.requests);
         }
         fits
     }
@@ -107,10 +131,27 @@ impl State {
     }
 }
 
-#[derive(Default)]
 pub struct Gate(Mutex<State>);
 
 impl Gate {
+    pub fn new(limits: &Limits) -> Arc<Self> {
+        let lanes = [
+            Lane::new(limits.demand(), None),
+            Lane::new(limits.ahead(), Some(AHEAD_WINDOW)),
+            Lane::new(limits.uploads(), Some(UPLOAD_WINDOW)),
+        ];
+        Arc::new(Self(Mutex::new(State { lanes, queues: Default::default(), spare: Spare::default(), guesses: 0 })))
+    }
+
+    pub fn is_waiting(&self, priority: Priority) -> bool {
+        !self.0.lock().queues[priority as usize].is_empty()
+    }
+
+    /// What all permits stand for.
+    pub fn memory(&self) -> u64 {
+        self.0.lock().memory()
+    }
+
     pub fn try_admit(self: &Arc<Self>, priority: Priority, memory: u64) -> Option<Permit> {
         let (state, memory) = (&mut *self.0.lock(), memory + CONNECTION_MEMORY);
         let admitted = !state.is_behind_others(priority) && state.enter(priority, memory);
@@ -131,9 +172,9 @@ impl Gate {
         }
     }
 
-    pub fn throttled(&self) {
+    pub fn throttled(&self, priority: Priority) {
         let mut state = self.0.lock();
-        state.concurrency.throttled();
+        state.concurrency(priority).throttled();
         state.spare.throttled();
     }
 
@@ -175,10 +216,14 @@ pub struct Arrival {
 }
 
 impl Permit {
-    /// `held` also counts the time that its taker then spent on it, which is how a full disk shows.
+    pub(super) fn report_upload(&self, bytes: u64, took: Duration) {
+        self.gate.0.lock().concurrency(self.priority).finished(bytes, false, pace(bytes, took), Time::now());
+    }
+
+    /// `held` also counts the time that its taker then spent on it, which is how a slow disk shows.
     pub(super) fn report(&self, Arrival { bytes, is_shared, took }: Arrival, held: Duration) {
         let state = &mut *self.gate.0.lock();
-        let queueing = state.concurrency.finished(bytes, is_shared, pace(bytes, took), Time::now());
+        let queueing = state.concurrency(self.priority).finished(bytes, is_shared, pace(bytes, took), Time::now());
         state.spare.finished(bytes, is_shared, pace(bytes, held), queueing, state.load(), Time::now());
         if self.priority == Priority::Demand {
             state.spare.count_read(false);
@@ -205,10 +250,11 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
+    use crate::MIB;
 
     #[test]
     fn demand_passes_a_full_lane_and_readahead_outranks_other_files() {
-        let gate = Arc::new(Gate::default());
+        let gate = Gate::new(&Limits { transfer_memory: 128 * MIB, ..Limits::new(1 << 30, 4096) });
         let mut held: Vec<_> = std::iter::from_fn(|| gate.try_admit(Priority::Planned, 10 * MIB)).collect();
         assert_eq!(held.len(), 9, "the lane's memory is the limit");
         assert!(gate.try_admit(Priority::Demand, 10 * MIB).is_some());

@@ -1,5 +1,6 @@
 //! The one scheduler for requests to the bucket: who goes first, how much memory they may hold, and when to try again.
 
+mod buffers;
 mod changes;
 mod conditions;
 mod descriptions;
@@ -19,17 +20,20 @@ use feedfs_store::{Error, Head, ListRequest, Page, Result, Store};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
+pub use buffers::PIECE;
 pub use conditions::fleeting_prefix;
 pub use download::{Download, Unshared};
 pub use gate::{Permit, Priority};
 pub use health::Purpose;
 
+use self::buffers::Buffers;
 use self::conditions::Looks;
 use self::descriptions::Descriptions;
 use self::gate::Gate;
 use self::health::Health;
 use self::pace::{Kind, Pace};
 use self::tier::Tier;
+use crate::Limits;
 use crate::meters::Traffic;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -41,6 +45,7 @@ pub struct Transfers {
     pub traffic: Traffic,
     pub tier: Option<Arc<Tier>>,
     gate: Arc<Gate>,
+    buffers: Arc<Buffers>,
     health: Health,
     looks: Looks,
     descriptions: Descriptions,
@@ -49,12 +54,13 @@ pub struct Transfers {
 }
 
 impl Transfers {
-    pub fn new(store: Arc<dyn Store>, tier: Option<Arc<Tier>>, patience: Duration) -> Arc<Self> {
+    pub fn new(store: Arc<dyn Store>, tier: Option<Arc<Tier>>, patience: Duration, limits: Limits) -> Arc<Self> {
         Arc::new(Self {
             store,
             traffic: Traffic::default(),
             tier,
-            gate: Arc::default(),
+            gate: Gate::new(&limits),
+            buffers: Arc::default(),
             health: Health::default(),
             looks: Looks::default(),
             descriptions: Descriptions::default(),
@@ -75,6 +81,20 @@ impl Transfers {
 
     pub fn try_admit(&self, priority: Priority, memory: u64) -> Option<Permit> {
         self.gate.try_admit(priority, memory)
+    }
+
+    /// Whether a request of this priority waits for its turn.
+    pub fn is_waiting(&self, priority: Priority) -> bool {
+        self.gate.is_waiting(priority)
+    }
+
+    pub fn memory_in_flight(&self) -> u64 {
+        self.gate.memory()
+    }
+
+    /// Gives back the memory that has not been needed since the last call.
+    pub fn trim(&self) {
+        self.buffers.trim();
     }
 
     /// A program has read a file of a dataset. One that had been fetched on a guess earns more guesses.

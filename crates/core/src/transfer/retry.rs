@@ -2,8 +2,8 @@
 
 use feedfs_store::{Attempted, Error, Repeatable, Result, retry};
 
-use super::Transfers;
 use super::health::Purpose;
+use super::{Priority, Transfers};
 
 impl Transfers {
     /// For work of several requests that has to start over when one gets no answer.
@@ -21,7 +21,8 @@ impl Transfers {
                 self.health.note(purpose, Some(error));
                 self.traffic.retries.add(1);
                 if let Error::Throttled(..) = error {
-                    self.gate.throttled();
+                    let is_change = matches!(purpose, Purpose::Writing | Purpose::Deleting);
+                    self.gate.throttled(if is_change { Priority::Upload } else { Priority::Ahead });
                 }
             }
         })

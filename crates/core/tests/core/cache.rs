@@ -130,13 +130,61 @@ async fn mounts_share_one_folder_and_one_limit() {
     let world = World::new(&["{150}=1KB..600KB", "large{3}=5MB"]);
     let (one, two) = (world.mount_with(limit(16 * MIB)).await, world.mount_with(limit(16 * MIB)).await);
     world.check(&one, "large0").await;
-    world.sim.take_counters();
+    world.settled().await;
     world.check(&two, "large0").await;
     assert_eq!(world.sim.take_counters().gets, 0);
     for seed in 0..6 {
         let orders = [shuffled(&world.keys(""), seed), shuffled(&world.keys(""), seed + seed % 2)];
         tokio::join!(world.epoch(&one, &orders[0]), world.epoch(&two, &orders[1]));
-        assert!(disk_use(&world) <= 16 * MIB + 300_000, "{}", disk_use(&world));
+        world.settled().await;
+        eventually("they keep to the limit", || disk_use(&world) <= 16 * MIB + 300_000).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_neighbour_that_keeps_the_journal_locked_stalls_nobody() {
+    let world = World::new(&["{40}=100KB", "large=9MB"]);
+    drop(world.mount().await);
+    let journal = fs::File::open(world.cache_files().iter().find(|path| path.ends_with("journal")).unwrap()).unwrap();
+    journal.lock().unwrap();
+    let mount = world.mount_with(limit(12 * MIB)).await;
+    world.epoch(&mount, &world.keys("")).await;
+    eventually("it caches and evicts", || (8 * MIB..=12 * MIB).contains(&disk_use(&world))).await;
+    assert_eq!(journal.metadata().unwrap().len(), 0);
+    journal.unlock().unwrap();
+    world.settled().await;
+    let usage = feedfs_core::cache::inspect(world.cache.path(), false).unwrap();
+    assert_eq!(usage.files, world.data_files().len() as u64);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_smaller_cache_serves_while_it_shrinks() {
+    let world = World::new(&["{500}=10KB"]);
+    let first = world.mount().await;
+    world.epoch(&first, &world.keys("")).await;
+    first.close(false).await;
+    drop(first);
+    let second = world.mount_with(limit(MIB)).await;
+    world.epoch(&second, &world.keys("0")).await;
+    eventually("it has shrunk", || (40..=83).contains(&world.data_files().len())).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn little_memory_for_many_streams_costs_no_wrong_byte() {
+    let world = World::new(&["large{8}=30MB..40MB", "small{100}=1KB..4MB"]);
+    for cache_size in [0, 100 * MIB, 1000 * MIB] {
+        let mount = world
+            .mount_with(|settings| {
+                settings.cache_size = CacheSize::Bytes(cache_size);
+                settings.limits = settings.limits.with_transfer_memory(0);
+                settings.prefetch = true;
+            })
+            .await;
+        for _ in 0..2 {
+            world.epoch(&mount, &world.keys("")).await;
+            assert!(world.settled().await.bytes < 1000 * MIB, "{cache_size}");
+        }
+        mount.close(false).await;
     }
 }
 
@@ -169,7 +217,8 @@ fn another_identity_finds_nothing() {
     let open = |scope| Cache::open(scope, &settings).unwrap();
     let meta = Meta { size: 2, modified: 0, version: Version("v".into()), surcharged: false, link: Link::No };
     let first = open("alice");
-    first.reserve(first.id("key", &meta), 2, 2, Room::ANY).unwrap().write(0, b"hi").unwrap();
+    first.reserve(first.id("key", &meta), 2, 2, Room::ANY).unwrap().write(0, &[b"hi"]).unwrap();
+    first.flush();
     for (scope, expected) in [("alice", Presence::Complete), ("bob", Presence::Absent)] {
         let cache = open(scope);
         assert_eq!(cache.presence(cache.id("key", &meta)), expected);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use feedfs_core::{CacheSize, Recovered, Settings, Time, Ttl};
+use feedfs_core::{CacheSize, Limits, Recovered, Settings, Time, Ttl};
 use feedfs_store::HIDDEN;
 use futures::future::{join, join_all};
 use parking_lot::Mutex;
@@ -83,7 +83,7 @@ impl Run {
                 part_size: part_size as u64,
                 index_size: one_of(&[1000, 1 << 30, 1 << 30]),
                 // With no RAM to speak of, every cached file is passed through.
-                memory: one_of(&[1, 1 << 40, 1 << 40]),
+                limits: Limits { memory: one_of(&[1, 1 << 40, 1 << 40]), ..Limits::new(1 << 30, 4096) },
                 patience: PATIENCE,
                 ..Settings::default()
             };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
+use feedfs_core::Limits;
 use feedfs_core::check::{Check as Cases, Finding, Scratch, Verdict};
 use feedfs_core::transfer::Transfers;
 use feedfs_store::{Options, Source, Store};
@@ -102,7 +103,7 @@ impl Check {
     async fn try_all(&self, options: &Options, report: &mut (impl FnMut(Finding) + Send)) -> anyhow::Result<()> {
         let began = Instant::now();
         let Some(store) = self.connect(options, report).await else { return Ok(()) };
-        let transfers = Transfers::new(store, None, CLEARING);
+        let transfers = Transfers::new(store, None, CLEARING, Limits::default());
         let mut cases = Cases::new(transfers.clone(), ALL_CASES.saturating_sub(began.elapsed()), report);
         cases.read(&self.source.prefix).await;
         if !self.write {

@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use clap::ArgMatches;
-use feedfs_core::Settings;
 use feedfs_core::filter::Filter;
 use feedfs_core::stage::{self, Selection};
 use feedfs_core::transfer::Transfers;
+use feedfs_core::{Limits, Settings};
 use feedfs_store::{Scheme, Source};
 
 use super::progress::{Meter, report_failures};
@@ -61,8 +61,12 @@ impl Stage {
         let is_inside = source.scheme == Scheme::File && existing.starts_with(format!("/{}", source.prefix));
         ensure!(!is_inside, "{} is inside {source}; choose another folder", dir.display());
         let store = feedfs_store::connect(source, &self.bucket.store()?).await;
-        let transfers =
-            Transfers::new(store.with_context(|| format!("cannot read {source}"))?, None, Settings::default().patience);
+        let transfers = Transfers::new(
+            store.with_context(|| format!("cannot read {source}"))?,
+            None,
+            Settings::default().patience,
+            Limits::default(),
+        );
         let stage = stage::Stage::open(transfers, &source.prefix, dir, !self.no_checksum, self.dry_run)?;
         let outcome = if self.dry_run {
             stage.rehearse(selection, |wanted| println!("{}", wanted.path.replace(char::is_control, "?"))).await?

@@ -66,7 +66,7 @@ pub fn mount(
     // The daemon checks no permissions, so wherever other users get in, the kernel must.
     config.mount_options.extend((access.users == SessionACL::All).then_some(MountOption::DefaultPermissions));
     // Threads wait for the cache disk, so there are more of them than cores.
-    config.n_threads = Some(std::thread::available_parallelism().map_or(8, |cores| (2 * cores.get()).clamp(8, 32)));
+    config.n_threads = Some(std::thread::available_parallelism().map_or(8, |cores| (2 * cores.get()).clamp(8, 64)));
     let adapter = Adapter {
         fs: fs.clone(),
         runtime: tokio::runtime::Handle::current(),

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::{FileExt, symlink};
 use std::time::Duration;
 
+use feedfs_core::Limits;
 use feedfs_core::check::{Check, Finding, Scratch, Verdict};
 use feedfs_core::transfer::Transfers;
 use feedfs_sim::{Bucket, EXPRESS_BUCKET, Object, Profile, Sim};
@@ -45,7 +46,7 @@ fn conform(machine: &Machine, source: &str, flags: &str, files: usize) -> Vec<&'
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let parsed = source.parse::<Source>().unwrap();
     let store = runtime.block_on(feedfs_store::connect(&parsed, &options)).unwrap();
-    let transfers = Transfers::new(store, None, Duration::from_secs(20));
+    let transfers = Transfers::new(store, None, Duration::from_secs(20), Limits::default());
     let scratch = Scratch::new(transfers.clone(), &parsed.prefix);
     let mut findings = Vec::new();
     runtime.block_on(async {

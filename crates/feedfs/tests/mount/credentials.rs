@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use feedfs_core::Limits;
 use feedfs_core::transfer::Transfers;
 use feedfs_store::{ListFrom, ListRequest, Options, PasswdFile, Store};
 use serde_json::json;
@@ -115,7 +116,7 @@ impl Cloud {
     }
 
     fn list(&self, store: &Arc<dyn Store>) -> feedfs_store::Result<()> {
-        let transfers = Transfers::new(store.clone(), None, Duration::from_secs(20));
+        let transfers = Transfers::new(store.clone(), None, Duration::from_secs(20), Limits::default());
         let request = ListRequest { prefix: String::new(), deep: false, from: ListFrom::Start, limit: 1 };
         self.runtime.block_on(transfers.list(&request)).map(drop)
     }

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use feedfs_sim::{Faults, Link};
 use rustix::process::Signal;
 
-use crate::harness::{FEEDFS, bytes, check, eventually, fails, is_root, names, simulated, succeeds};
+use crate::harness::{FEEDFS, bytes, check, eventually, fails, is_root, names, simulated, status, succeeds};
 
 #[test]
 fn mounting_returns_when_the_folder_is_usable() {
@@ -71,6 +71,7 @@ fn a_dead_mount_is_replaced_and_its_cache_reused() {
         sim.take_counters();
         ["small", "large"].iter().for_each(|key| check(&sim, &machine, key));
         assert_eq!(sim.take_counters().gets == 0, round == 1);
+        eventually("the cache is written", || status(&machine)["is_fetching"] == false);
     }
     succeeds(&mut machine.feedfs("unmount DIR"));
     assert!(!machine.is_mounted());

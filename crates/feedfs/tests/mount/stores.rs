@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
+use feedfs_core::Limits;
 use feedfs_core::transfer::Transfers;
 use feedfs_sim::{Faults, Link, Object, Profile, Sim};
 use feedfs_store::{Meta, Options, Original, Target, Version};
@@ -250,7 +251,7 @@ fn a_copy_that_makes_progress_outlasts_the_patience_and_a_failed_step() {
         Meta { size: 1, modified: 0, version: Version("1".into()), surcharged: false, link: feedfs_store::Link::No };
     let copy = tokio::runtime::Runtime::new().unwrap().block_on(async {
         let store = feedfs_store::connect(&"gs://b".parse().unwrap(), &options).await.unwrap();
-        let transfers = Transfers::new(store, None, Duration::from_secs(3));
+        let transfers = Transfers::new(store, None, Duration::from_secs(3), Limits::default());
         transfers.copy(&Original { key: "old".into(), meta }, &Target::new("new", None, "id".into())).await
     });
     assert_eq!(copy.unwrap().version.0, "2");

@@ -9,9 +9,9 @@ use anyhow::{Context, ensure};
 use clap::ArgMatches;
 use feedfs_bench::Control;
 use feedfs_bench::advice::{Prediction, Situation};
-use feedfs_core::Settings;
 use feedfs_core::prices::{AS_OF, Prices};
 use feedfs_core::transfer::Transfers;
+use feedfs_core::{Limits, Settings};
 use feedfs_store::Source;
 use indicatif::{FormattedDuration, HumanCount};
 use serde::Serialize;
@@ -120,7 +120,7 @@ impl Advise {
         eprintln!("Listing the dataset, then probing the link and the disk for a few seconds each.");
         let measuring = async {
             let store = feedfs_store::connect(source, &self.bucket.store()?).await?;
-            let transfers = Transfers::new(store, None, Settings::default().patience);
+            let transfers = Transfers::new(store, None, Settings::default().patience, Limits::default());
             let census = probe::list(&transfers, &source.prefix).await?;
             anyhow::Ok((probe::link(&transfers, &census).await?, census))
         };
