@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
-use feedfs_core::{is_in_ram, private_file};
+use feedfs_core::{Limits, is_in_ram, private_file};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -26,8 +26,8 @@ use crate::control::Client;
 use crate::fuse::{Mountpoint, When};
 use crate::settings::Size;
 
-/// What a daemon's transfers can hold at once.
-const DAEMON_MIB: u64 = 512;
+/// A daemon would take its share of the whole mounter's memory, which other volumes need too.
+const TRANSFER_BYTES: u64 = 400 << 20;
 const INDEX_BYTES: u64 = 256 << 20;
 /// The rest of the mounter's environment is kept from the daemons.
 const INHERITED: [&str; 15] = [
@@ -183,7 +183,8 @@ impl Mounter {
 
     async fn mount(&self, target: &Path, volume: Volume) -> anyhow::Result<Daemon> {
         let index = volume.index_bytes.unwrap_or(INDEX_BYTES);
-        let needed = u32::try_from(DAEMON_MIB + (index >> 20)).unwrap_or(u32::MAX);
+        let limits = Limits::default().with_transfer_memory(volume.transfer_bytes.unwrap_or(TRANSFER_BYTES));
+        let needed = u32::try_from((limits.daemon_memory() >> 20) + (index >> 20)).unwrap_or(u32::MAX);
         let memory = self.memory.clone().try_acquire_many_owned(needed).ok().with_context(|| {
             format!(
                 "this volume takes {needed} MiB, and the node's mounter has {} left; raise the chart's memory",
@@ -207,6 +208,7 @@ impl Mounter {
             "--foreground",
             &format!("--cache-size={cache_size}"),
             &format!("--index-size={index}"),
+            &format!("--transfer-memory={}", limits.transfer_memory),
         ]);
         // A later mount finishes what a crashed one left, so no namespace may find another's.
         command.arg("--staging-dir").arg(self.storage.state_dir.join("unsent").join(&volume.namespace));

@@ -37,6 +37,7 @@ pub struct Volume {
     pub is_cached: bool,
     /// None leaves it to the mounter.
     pub index_bytes: Option<u64>,
+    pub transfer_bytes: Option<u64>,
     pub variables: BTreeMap<String, String>,
     /// These are put in the daemon's working folder.
     pub files: BTreeMap<String, String>,

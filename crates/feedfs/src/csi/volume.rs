@@ -10,8 +10,9 @@ use crate::settings::{Given, Size, Translation, nearest};
 
 const KUBELETS: &str = "csi.storage.k8s.io/";
 /// The flags that name nothing on the node and reach nothing but the pod's own bucket.
-const ALLOWED_FLAGS: &str = "ttl negative-ttl index-size cache-size cache-file-for-range-read cache-include cache-exclude \
-    prefetch prefetch-limit eviction read-only no-delete no-overwrite write-back sse sse-kms-key-id storage-class uid gid file-mode dir-mode noexec \
+const ALLOWED_FLAGS: &str = "ttl negative-ttl index-size transfer-memory cache-size cache-file-for-range-read \
+    cache-include cache-exclude prefetch prefetch-limit eviction read-only no-delete no-overwrite write-back \
+    sse sse-kms-key-id storage-class uid gid file-mode dir-mode noexec \
     allow-other allow-outside-links only-dir endpoint-url region addressing-style no-sign-request requester-pays \
     billing-project dual-stack expected-bucket-owner hadoop-folders log-level log-format";
 
@@ -105,6 +106,7 @@ impl Policy {
         // The cache is the node's, so a volume can only stay out of it.
         volume.is_cached = settings.take("cache-size").and_then(bytes) != Some(0);
         volume.index_bytes = settings.take("index-size").and_then(bytes);
+        volume.transfer_bytes = settings.take("transfer-memory").and_then(bytes);
         if let Some(url) = settings.take("endpoint-url") {
             let is_allowed =
                 self.allow_endpoint.iter().any(|allowed| allowed.trim_end_matches('/') == url.trim_end_matches('/'));

@@ -84,6 +84,9 @@ struct CacheOptions {
     /// Memory for names. Past it, folders are forgotten and listed again [default: an eighth of RAM]
     #[arg(long, value_name = "SIZE")]
     index_size: Option<Size>,
+    /// Memory for bytes on their way to or from the bucket [default: a tenth of RAM]
+    #[arg(long, value_name = "SIZE")]
+    transfer_memory: Option<Size>,
     /// A nearer bucket that many machines use as a second cache, such as s3://cache
     #[arg(long, value_name = "URL")]
     shared_cache: Option<Source>,
@@ -260,6 +263,8 @@ impl MountOptions {
             prefetch_limit: bytes(cache.prefetch_limit).unwrap_or(defaults.prefetch_limit),
             epoch_eviction: cache.eviction != Some(Eviction::Lru),
             index_size: cache.index_size.map_or(defaults.index_size, |size| size.0.unwrap_or(u64::MAX / 4)),
+            limits: bytes(cache.transfer_memory)
+                .map_or(defaults.limits, |size| defaults.limits.with_transfer_memory(size)),
             ..defaults
         })
     }
