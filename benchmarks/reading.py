@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -66,21 +66,28 @@ def small(run: Run) -> None:
 
 
 @contextmanager
-def memory_limit(size: int) -> Iterator[None]:
-    """Puts this process, and so those that it starts, in a control group of its own."""
+def control_group(controller: str, old: tuple[str, str], new: tuple[str, str]) -> Iterator[None]:
+    """Puts this process, and so those that it starts, in a group beneath its own.
+
+    `old` and `new` are the file of its limit and what to write there, in version 1 and 2 of control groups.
+    """
     lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    groups = {controller: group.lstrip("/") for _, controller, group in lines}
-    root, limit = ("memory", "memory.limit_in_bytes") if "memory" in groups else ("", "memory.max")
+    groups = {name: group.lstrip("/") for _, name, group in lines}
+    root, (file, limit) = (controller, old) if controller in groups else ("", new)
     own = Path("/sys/fs/cgroup", root, groups[root])
-    group = (own if root else Path("/sys/fs/cgroup")) / f"feedfs-benchmark-{os.getpid()}"
+    group = own / f"feedfs-benchmark-{os.getpid()}"
     group.mkdir()
     try:
-        (group / limit).write_text(str(size))
+        (group / file).write_text(limit)
         (group / "cgroup.procs").write_text(str(os.getpid()))
         yield
     finally:
         (own / "cgroup.procs").write_text(str(os.getpid()))
         group.rmdir()
+
+
+def memory_limit(size: int) -> AbstractContextManager[None]:
+    return control_group("memory", ("memory.limit_in_bytes", str(size)), ("memory.max", str(size)))
 
 
 def beyond_ram(run: Run) -> None:

@@ -13,16 +13,32 @@ import cluster
 import endurance
 import experiments
 import interfaces
+import limits
 import machines
 import names
 import reading
+import scale
 import staging
 import tools
 import training
 import writing
 from results import Run
 
-MODULES = (reading, training, machines, names, writing, staging, interfaces, experiments, cluster, accuracy, endurance)
+MODULES = (
+    reading,
+    training,
+    machines,
+    scale,
+    limits,
+    names,
+    writing,
+    staging,
+    interfaces,
+    experiments,
+    cluster,
+    accuracy,
+    endurance,
+)
 USUAL = {scenario.__name__: scenario for module in MODULES for scenario in module.SCENARIOS}
 SCENARIOS = USUAL | {
     scenario.__name__: scenario for scenario in (*endurance.LONG, names.ten_million, baseline.baseline)
