@@ -112,7 +112,8 @@ impl Locked<'_> {
         let draft = self.0.folder.join("journal.new");
         let mut writer = BufWriter::new(private_file().create(true).truncate(true).open(&draft)?);
         let mut length = 0;
-        for record in table.records().filter(|record| record.presence != Presence::Reserved) {
+        let is_journaled = |record: &Record| record.presence != Presence::Reserved && record.standing != Standing::New;
+        for record in table.records().filter(is_journaled) {
             writer.write_all(&encode(&record))?;
             length += RECORD as u64;
         }

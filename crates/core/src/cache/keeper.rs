@@ -92,9 +92,21 @@ impl Volume {
         self.condemned.lock().append(&mut condemned);
     }
 
+    /// While another mount keeps the journal locked, the news must not grow with each file that comes and goes.
+    fn prune_news(&self) {
+        let mut changed = std::mem::take(&mut self.news.lock().changed);
+        changed.retain(|id| self.table.get(*id).is_some_and(|record| record.standing.is_news()));
+        changed.sort_unstable();
+        changed.dedup();
+        self.news.lock().changed.append(&mut changed);
+    }
+
     fn upkeep(&self) {
         self.evict_condemned();
-        let is_bloated = self.journal.lock().is_bloated(&self.table);
+        let journal = self.journal.lock();
+        self.prune_news();
+        let is_bloated = journal.is_bloated(&self.table);
+        drop(journal);
         if let Err(error) = self.exchange(is_bloated).and_then(|()| self.measure()) {
             tracing::debug!("cannot maintain {}: {error}", self.root.display());
         }
@@ -142,7 +154,7 @@ impl Volume {
         }
         for id in changed {
             self.table.change(id, 0, |slot| {
-                if let Some(record) = slot.as_mut().filter(|record| record.standing == Standing::Changed) {
+                if let Some(record) = slot.as_mut().filter(|record| record.standing.is_news()) {
                     record.standing = Standing::Journaled;
                     records.push(*record);
                 }

@@ -20,9 +20,17 @@ const SHARDS: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Standing {
     Journaled,
+    /// The journal has never named it.
+    New,
     Changed,
     /// The journal has been replaced, and the new one has yet to name it.
     Doubted,
+}
+
+impl Standing {
+    pub fn is_news(self) -> bool {
+        matches!(self, Self::New | Self::Changed)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,7 +63,7 @@ impl Record {
     fn merged(self, theirs: Self) -> Self {
         let used = self.used.max(theirs.used);
         match (self.standing, self.presence, theirs.presence) {
-            (Standing::Changed, ..) => {
+            (Standing::New | Standing::Changed, ..) => {
                 let further = if theirs.presence > self.presence { theirs } else { self };
                 Self { used, blocks: self.blocks.max(theirs.blocks), standing: Standing::Changed, ..further }
             }

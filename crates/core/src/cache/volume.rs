@@ -153,8 +153,10 @@ impl Volume {
         let mut is_news = false;
         self.table.change(id, claimed, |slot| {
             let Some(record) = slot else { return };
-            if change(record) && record.presence != Presence::Reserved {
-                is_news = std::mem::replace(&mut record.standing, Standing::Changed) != Standing::Changed;
+            let was_reserved = record.presence == Presence::Reserved;
+            is_news = change(record) && record.presence != Presence::Reserved && !record.standing.is_news();
+            if is_news {
+                record.standing = if was_reserved { Standing::New } else { Standing::Changed };
             }
         });
         if is_news {
@@ -272,7 +274,8 @@ impl Volume {
     /// The same for one that has no file.
     pub fn forget(&self, file: &Record) {
         let old = self.table.change(file.id, 0, |slot| *slot = slot.filter(|record| record.salt != file.salt));
-        if let Some(old) = old.filter(|old| old.salt == file.salt && old.presence != Presence::Reserved) {
+        let was_journaled = |old: &Record| old.presence != Presence::Reserved && old.standing != Standing::New;
+        if let Some(old) = old.filter(|old| old.salt == file.salt && was_journaled(old)) {
             self.tell_keeper(|news| news.removed.push(Record { presence: Presence::Absent, ..old }));
         }
     }

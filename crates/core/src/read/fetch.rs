@@ -283,7 +283,8 @@ impl Claim {
             let bytes = download.take(length).await?;
             object.receive(self.range.start, bytes, errand);
             self.range.start += length;
-            if !errand.is_demand && !self.wait_for_disk().await {
+            if errand.has_room && !self.wait_for_disk().await {
+                self.put_off();
                 break;
             }
         }
@@ -291,12 +292,30 @@ impl Claim {
         Ok(())
     }
 
-    /// Returns false if the rest is to be given up, because a reader needs its place.
+    fn put_off(&mut self) {
+        let rest = std::mem::take(&mut self.range);
+        let state = &mut *self.object.state.lock();
+        state.pieces.clear(&rest, &Place::Coming(self.failure.clone()));
+        state.fetched -= rest.end - rest.start;
+        self.object.start_pump(state);
+        self.object.changed.notify_waiters();
+    }
+
+    /// For a range that memory need not hold. Returns false if its rest is to be given up for now.
     async fn wait_for_disk(&self) -> bool {
         let object = &self.object;
-        while !self.range.is_empty() && object.must_wait_for_disk(&object.state.lock(), &self.range) {
+        while !self.range.is_empty() {
+            {
+                let state = object.state.lock();
+                if state.caching != Caching::Whole {
+                    return object.is_near(&state, &self.range);
+                }
+                if !object.must_wait_for_disk(&state, &self.range) {
+                    break;
+                }
+            }
+            // A reader needs its place in the lane.
             if object.reader.transfers.is_waiting(Priority::Ahead) {
-                object.state.lock().caching = Caching::Partly;
                 return false;
             }
             tokio::time::sleep(DISK_POLL).await;

@@ -232,7 +232,7 @@ impl Drop for Handle {
             }
         }
         let linger = match self.is_small() {
-            true => state.pieces.is_any_in_memory() && !self.is_open,
+            true => !self.is_open && (state.caching != Caching::Whole || state.pieces.is_any_unread_in_memory()),
             false => state.readahead.served() < self.meta.size && !state.pieces.is_all_on_disk(self.meta.size),
         };
         drop(state);

@@ -103,8 +103,8 @@ impl Pieces {
         self.passing.iter().any(|(_, place)| matches!(place, Place::Coming(_)))
     }
 
-    pub fn is_any_in_memory(&self) -> bool {
-        self.passing.iter().any(|(_, place)| matches!(place, Place::Memory(_)))
+    pub fn is_any_unread_in_memory(&self) -> bool {
+        self.passing.iter().any(|(_, place)| matches!(place, Place::Memory(loan) if !loan.is_spent()))
     }
 }
 

@@ -68,7 +68,8 @@ impl Object {
         let urgency = if errand.is_demand || self.is_near(&state, &range) { Urgency::Read } else { Urgency::Unread };
         let disk = match self.reader.cache.disk(self.id) {
             Some(_) if state.caching == Caching::Off => None,
-            Some(disk) if urgency == Urgency::Read && disk.is_swamped() => {
+            // The others have waited for the disk before they were asked for.
+            Some(disk) if (urgency == Urgency::Read || !errand.has_room) && disk.is_swamped() => {
                 state.caching = Caching::Partly;
                 None
             }
