@@ -14,6 +14,9 @@ const DOUBT: u32 = 16;
 const RECENT_READS: usize = 512;
 /// The front is found among this many reads, and one that is there by chance does not move it.
 const FRONT_READS: usize = 16;
+/// A read is at the front if it is within so many samples of it, and within this part of the epoch, which chance seldom is.
+const MOST_WORKERS: usize = 256;
+const FRONT_PART: usize = 64;
 /// The share is fitted again after this many reads that are in order and not in it, and as the first reads double.
 const STRAYS_BEFORE_FIT: u32 = 4;
 /// Enough for every worker of a large machine to have read whole batches.
@@ -218,7 +221,7 @@ impl Forecast {
         if self.is_echo(sample) {
             return;
         }
-        let is_in_order = self.now.has_reached(sample, self.share, self.recently());
+        let is_in_order = self.now.has_reached(sample, self.share, self.recently()) || self.is_at_front(sample);
         let begins_next = !is_in_order && self.begins_next(sample);
         self.reads += 1;
         if is_in_order {
@@ -241,6 +244,13 @@ impl Forecast {
         if self.reads_of_next == READS_TO_BEGIN_EPOCH {
             self.begin_epoch();
         }
+    }
+
+    /// Many workers with batches of one finish in any order, so that no neighbour need have been read.
+    fn is_at_front(&self, sample: usize) -> bool {
+        let position = self.now.positions[sample] as usize;
+        let reach = (MOST_WORKERS * self.share.period()).min(self.now.order.len() / FRONT_PART);
+        self.now.read_at[position] == 0 && self.share.has(position) && position.abs_diff(self.front) < reach
     }
 
     fn consume(&mut self, file: usize) {

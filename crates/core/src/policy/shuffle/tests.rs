@@ -183,3 +183,19 @@ fn nothing_that_this_epoch_still_needs_is_evicted() {
     assert_eq!(victims[..100], reads[..100]);
     assert!(victims.len() > 18_000 && !reads[100..].iter().any(|file| victims.contains(file)));
 }
+
+#[test]
+fn many_workers_with_batches_of_one_do_not_shake_a_known_order() {
+    let files = names(30_000);
+    let order = Shuffle::seeded(0).order(files.len());
+    let mut forecast = find(&files, &order[..64], Reach::EpochStart).unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    for wave in order[64..10_000].chunks(128) {
+        let mut wave = wave.to_vec();
+        random.shuffle(&mut wave);
+        for file in wave {
+            forecast.read(file as usize);
+            assert!(!forecast.is_wrong());
+        }
+    }
+}
