@@ -1,7 +1,7 @@
 //! The memory that downloads fill.
 //!
-//! A large file arrives in pieces of one size, whose buffers are used again, since fresh memory costs more than copying
-//! into it. They begin on a page, as direct I/O needs, and go back to the system when they lie unused.
+//! Large buffers are used again, since fresh memory costs more than copying into it. They begin on a page, as direct I/O
+//! needs, and go back to the system when they lie unused.
 
 use std::sync::Arc;
 
@@ -9,13 +9,17 @@ use bytes::Bytes;
 use memmap2::{MmapMut, MmapOptions};
 use parking_lot::Mutex;
 
-use crate::MIB;
+use crate::{KIB, MIB, SMALL_FILE};
 
 /// What a reader of a large file waits for, and what one checksum covers.
 pub const PIECE: u64 = MIB;
 
+/// Buffers are a multiple of this long. The allocator serves those of less than two.
+const GRAIN: usize = 256 * KIB as usize;
+const SIZES: usize = SMALL_FILE as usize / GRAIN;
+
 #[derive(Default)]
-pub struct Buffers(Mutex<Pool>);
+pub struct Buffers([Mutex<Pool>; SIZES]);
 
 #[derive(Default)]
 struct Pool {
@@ -28,6 +32,7 @@ pub struct Pooled {
     /// Taken only to be given back.
     pages: Option<MmapMut>,
     filled: usize,
+    length: usize,
     home: Arc<Buffers>,
 }
 
@@ -37,38 +42,45 @@ pub enum Buffer {
 }
 
 impl Buffers {
-    pub fn take(self: &Arc<Self>, length: u64) -> Buffer {
-        if length == PIECE
-            && let Some(pages) = self.pages()
-        {
-            return Buffer::Pooled(Pooled { pages: Some(pages), filled: 0, home: self.clone() });
-        }
-        Buffer::Heap { bytes: Vec::with_capacity(length as usize), length: length as usize }
+    fn pool(&self, length: usize) -> &Mutex<Pool> {
+        &self.0[(length - 1) / GRAIN]
     }
 
-    fn pages(&self) -> Option<MmapMut> {
-        let mut pool = self.0.lock();
+    pub fn take(self: &Arc<Self>, length: u64) -> Buffer {
+        let length = length as usize;
+        if (2 * GRAIN..=SIZES * GRAIN).contains(&length)
+            && let Some(pages) = self.pages(length)
+        {
+            return Buffer::Pooled(Pooled { pages: Some(pages), filled: 0, length, home: self.clone() });
+        }
+        Buffer::Heap { bytes: Vec::with_capacity(length), length }
+    }
+
+    fn pages(&self, length: usize) -> Option<MmapMut> {
+        let mut pool = self.pool(length).lock();
         let used = pool.free.pop();
         pool.unneeded = pool.unneeded.min(pool.free.len());
         drop(pool);
-        used.or_else(|| MmapOptions::new().len(PIECE as usize).populate().map_anon().ok())
+        used.or_else(|| MmapOptions::new().len(length.next_multiple_of(GRAIN)).populate().map_anon().ok())
     }
 
     /// Frees those that have not been needed since the last call.
     pub fn trim(&self) {
-        let mut pool = self.0.lock();
-        let unneeded = pool.unneeded;
-        let freed: Vec<_> = pool.free.drain(..unneeded).collect();
-        pool.unneeded = pool.free.len();
-        drop(pool);
-        drop(freed);
+        for pool in &self.0 {
+            let mut pool = pool.lock();
+            let unneeded = pool.unneeded;
+            let freed: Vec<_> = pool.free.drain(..unneeded).collect();
+            pool.unneeded = pool.free.len();
+            drop(pool);
+            drop(freed);
+        }
     }
 }
 
 impl Buffer {
     fn room(&self) -> usize {
         match self {
-            Self::Pooled(pooled) => PIECE as usize - pooled.filled,
+            Self::Pooled(pooled) => pooled.length - pooled.filled,
             Self::Heap { bytes, length } => length - bytes.len(),
         }
     }
@@ -109,7 +121,7 @@ impl AsRef<[u8]> for Pooled {
 
 impl Drop for Pooled {
     fn drop(&mut self) {
-        self.home.0.lock().free.extend(self.pages.take());
+        self.home.pool(self.length).lock().free.extend(self.pages.take());
     }
 }
 
@@ -120,14 +132,14 @@ mod tests {
     #[test]
     fn a_buffer_shows_only_its_own_bytes_and_goes_back_when_it_lies_unused() {
         let buffers = Arc::new(Buffers::default());
-        for fill in [vec![1; PIECE as usize], vec![2; 10]] {
-            let mut buffer = buffers.take(PIECE);
+        for fill in [vec![1; PIECE as usize], vec![2; PIECE as usize - 10]] {
+            let mut buffer = buffers.take(fill.len() as u64);
             buffer.top_up(&mut fill.clone().into());
-            assert_eq!(buffer.freeze(), fill);
+            assert!(buffer.is_full() && buffer.freeze() == fill);
             buffers.trim();
-            assert_eq!(buffers.0.lock().free.len(), 1);
+            assert_eq!(buffers.pool(PIECE as usize).lock().free.len(), 1);
         }
         buffers.trim();
-        assert!(buffers.0.lock().free.is_empty());
+        assert!(buffers.pool(PIECE as usize).lock().free.is_empty());
     }
 }
