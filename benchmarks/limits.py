@@ -59,7 +59,8 @@ def data_loader(run: Run) -> None:
     def load(*arguments: object) -> float:
         command = ["python", Path(__file__).with_name("data_loader.py"), order, *arguments]
         variables = tools.environment(bucket, run.scratch) | {"AWS_ENDPOINT_URL": bucket.endpoint}
-        output = subprocess.check_output(list(map(str, command)), env=variables, text=True)
+        # LitData's workers print errors as they end.
+        output = subprocess.check_output(list(map(str, command)), env=variables, text=True, stderr=subprocess.DEVNULL)
         rate, size = output.splitlines()[-1].split()
         assert int(size) == 20_000 * 110_000
         return float(rate)
@@ -114,8 +115,8 @@ def small_container(run: Run) -> None:
                     epoch(mount.path, shuffled(keys_below(mount.path, folder), 0), streamed, 32)
                 store(bucket, "feedfs", mount.path, [f"{rank}.pt" for rank in range(8)], GB // 8, False)
                 yield "In 1 GiB: 32 readers of each size of file and 8 writers, peak daemon MB", mount.memory() / 1e6
-                time.sleep(10)
-                yield "The same daemon after 10 idle seconds, MB", mount.memory("VmRSS") / 1e6
+                time.sleep(20)
+                yield "The same daemon after 20 idle seconds, MB", mount.memory("VmRSS") / 1e6
 
     record_medians(run, measure)
 

@@ -23,6 +23,7 @@ use crate::monitor::{Monitor, metrics};
 /// Threads that write to the local disk.
 const DISK_THREADS: usize = 16;
 
+const COLLECT_EVERY: Duration = Duration::from_secs(1);
 /// For a request that only serves a warning.
 const REMARK_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -34,6 +35,18 @@ pub fn runtime() -> std::io::Result<Runtime> {
         .max_blocking_threads(threads)
         .enable_all()
         .build()
+}
+
+/// The allocator gives memory back only while it is being called, and each thread only its own.
+async fn give_memory_back() {
+    let workers = tokio::runtime::Handle::current().metrics().num_workers();
+    let mut ticks = tokio::time::interval(COLLECT_EVERY);
+    loop {
+        ticks.tick().await;
+        for _ in 0..workers {
+            tokio::spawn(async { mimalloc::collect(false) });
+        }
+    }
 }
 
 /// The tools that feedfs replaces take these for rotating their log or for diagnostics, so scripts send them.
@@ -112,6 +125,7 @@ impl Mount {
         let monitor = Monitor::start(fs.clone(), &source, &at.path);
         tokio::spawn(OptionFuture::from(scrapes.map(|listener| metrics::serve(listener, monitor.clone()))));
         tokio::spawn(control.serve(monitor));
+        tokio::spawn(give_memory_back());
         ready()?;
         tracing::info!("mounted {source} on {}", at.path.display());
         let (ended, served) = tokio::sync::oneshot::channel();
