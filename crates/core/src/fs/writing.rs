@@ -191,6 +191,7 @@ impl Fs {
     async fn take_over(&self, draft: &Arc<Draft>, file: &File, passed: &Passed, intent: Intent) -> Result<()> {
         let began = Time::now();
         while began.elapsed() < TAKE_OVER_PATIENCE {
+            self.reader.let_go(self.reader.id(file));
             if let Some(staged) = passed.take_over(&self.reader.cache, self.reader.id(&draft.entry()))? {
                 return draft.take_over(staged, intent.access == Access::ReadWrite).await;
             }

@@ -132,6 +132,11 @@ impl Reader {
         Handle { object, opened_as: file.clone(), is_open }
     }
 
+    /// Lets go of a file that was kept for its next reader, since that keeps writers from the cache's copy.
+    pub fn let_go(&self, id: Id) {
+        self.lingering.lock().retain(|(_, object)| object.id != id);
+    }
+
     /// The cache's file, if the kernel may read it directly.
     pub fn verified_blob(&self, file: &File) -> Option<Blob> {
         let id = self.id(file);
