@@ -93,7 +93,12 @@ impl Readahead {
         self.began_in_bulk |= self.served == 0 && read.start == 0 && length >= BULK_READ;
         self.served += length;
         let slack = SLACK.min(4 * length);
-        let follows = |stream: &Range<u64>| read.end + slack >= stream.start && read.start <= stream.end + slack;
+        // A read far inside a stream begins another, such as the next epoch's.
+        let lateness = SLACK.max(4 * length);
+        let follows = |stream: &Range<u64>| {
+            let touches = read.end + slack >= stream.start && read.start <= stream.end + slack;
+            touches && (read.end + lateness >= stream.end || read.start <= stream.start + slack)
+        };
         let found = self.streams.iter().rposition(follows);
         // Streams that take turns have not ended, so their lengths say nothing of where this one will.
         let (goes_on, alternates) = (found.is_some(), found.is_some_and(|at| at + 1 < self.streams.len()));
@@ -197,6 +202,15 @@ mod tests {
             first / MIB
         };
         assert_eq!([SIZE, SIZE, SIZE, 512, MIB, MIB].map(&mut open), [8, 8, 257, 1, 257, 8]);
+    }
+
+    #[test]
+    fn a_second_pass_earns_a_window_of_its_own() {
+        let mut file = Readahead::new(SIZE);
+        for step in (0..SIZE / MIB).chain(0..8) {
+            let soon = file.read(&(step * MIB..(step + 1) * MIB), u64::MAX).soon;
+            assert!(step != 7 || (soon.start == 8 * MIB && soon.end >= 16 * MIB), "{soon:?}");
+        }
     }
 
     #[test]
