@@ -174,7 +174,10 @@ impl Volume {
         if !is_single_threaded() {
             thread::sleep(NEIGHBOURS_LAG);
         }
-        self.exchange_news();
+        // While a paused mount has the lock, the files of all the others are missing from the journal.
+        if !self.can_lock_journal() {
+            return;
+        }
         for path in strays {
             // A file that is open is being written.
             let is_closed = File::open(path.with_extension("")).map_or(true, |file| file.try_lock().is_ok());
@@ -182,6 +185,11 @@ impl Volume {
                 let _ = fs::remove_file(path);
             }
         }
+    }
+
+    fn can_lock_journal(&self) -> bool {
+        let mut journal = self.journal.lock();
+        journal.catch_up(&self.table).is_ok() && journal.try_lock(&self.table).is_ok_and(|locked| locked.is_some())
     }
 
     fn is_stray(&self, path: &Path) -> bool {
