@@ -201,6 +201,11 @@ impl Blob {
         self.record.presence == Presence::Verified
     }
 
+    /// Whether the cache no longer has this file for the entry.
+    pub fn is_displaced(&self) -> bool {
+        self.volume.table.get(self.record.id).is_none_or(|record| record.salt != self.record.salt)
+    }
+
     pub fn is_fully_reserved(&self) -> bool {
         self.fully_reserved.load(Relaxed)
     }

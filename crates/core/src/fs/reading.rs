@@ -34,6 +34,7 @@ impl Fs {
             // This mount may have published, renamed or deleted it meanwhile, and another may have appended to it.
             let has_moved = !self.file(ino)?.is(&file) || (had_draft.is_none() && self.inodes.draft(ino).is_some());
             if !has_moved && !self.follow(&file).await.is_ok_and(|_| self.file(ino).is_ok_and(|now| !now.is(&file))) {
+                tracing::warn!("cannot read {:?}: {}", file.key(), Error::Stale);
                 // A program that opens the name again must get the new version, however long the TTL.
                 self.namespace.outdated(file.folder(), file.name());
                 break;

@@ -13,6 +13,9 @@ use crate::threads::on_disk_thread;
 use crate::transfer::Priority;
 use crate::{Error, Result, Time};
 
+/// A reader's pieces are left out while the disk is far behind, and another mount may make the same entry first.
+const TRIES: u32 = 16;
+
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Progress {
     pub files: u64,
@@ -51,15 +54,33 @@ pub async fn warm(reader: &Arc<Reader>, files: Vec<File>, mut report: impl FnMut
 }
 
 async fn fetch(reader: &Arc<Reader>, file: &File, room: Room) -> Result<()> {
-    if reader.has(file) {
-        return Ok(());
+    for _ in 0..TRIES {
+        if reader.has(file) || try_to_fetch(reader, file, room).await? {
+            return Ok(());
+        }
     }
-    let permit = reader.transfers.admit(Priority::Planned, request_memory(file.size())).await;
-    while reader.is_disk_behind(reader.id(file)) {
-        tokio::time::sleep(DISK_POLL).await;
-    }
+    Err(Error::Local("the cache disk is too busy with what is being read".into()))
+}
+
+async fn try_to_fetch(reader: &Arc<Reader>, file: &File, room: Room) -> Result<bool> {
+    let permit = loop {
+        let permit = reader.transfers.admit(Priority::Planned, request_memory(file.size())).await;
+        if !reader.is_disk_behind(reader.id(file)) {
+            break permit;
+        }
+        // Readers may need its place meanwhile.
+        drop(permit);
+        while reader.is_disk_behind(reader.id(file)) {
+            // Thousands wait here at once.
+            tokio::time::sleep(DISK_POLL.mul_f64(1.0 + 20.0 * fastrand::f64())).await;
+        }
+    };
     let (reader, file) = (reader.clone(), file.clone());
-    match on_disk_thread(move || reader.fill(&file, room, permit)).await? {
+    let fill = move || {
+        reader.insist(&file);
+        reader.fill(&file, room, permit)
+    };
+    match on_disk_thread(fill).await? {
         Fill::Started(object) | Fill::Queued(object) | Fill::Present(object) => object.settled().await,
         Fill::NoRoom(_) => Err(Error::NoRoom),
     }

@@ -60,6 +60,7 @@ impl Object {
         if self.is_small() {
             return;
         }
+        self.reconsider_caching(state);
         if std::mem::take(&mut state.is_guess) {
             self.confirmed.notify_one();
         }
@@ -245,7 +246,7 @@ impl Object {
     }
 
     async fn reserve_ahead(self: &Arc<Self>, bytes: u64) -> bool {
-        if self.blob.get().is_some_and(|blob| blob.is_fully_reserved()) {
+        if self.state.lock().blob.as_ref().is_some_and(|blob| blob.is_fully_reserved()) {
             return true;
         }
         let object = self.clone();
@@ -266,10 +267,12 @@ impl Claim {
     async fn fetch(mut self, permit: Permit, errand: Errand) {
         let object = self.object.clone();
         if let Err(error) = self.download(&object, permit, errand).await {
-            if let Error::Stale = error {
+            let is_stale = matches!(error, Error::Stale);
+            if is_stale {
                 object.reader.namespace.report_gone(&object.file);
             }
-            if object.state.lock().failure.replace(error.clone()).is_none() {
+            // An open may go on with the next version, and a read that cannot says so itself.
+            if object.state.lock().failure.replace(error.clone()).is_none() && !is_stale {
                 tracing::warn!("cannot read {:?}: {error}", object.key);
             }
             let _ = self.failure.set(error);

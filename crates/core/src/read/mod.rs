@@ -160,6 +160,15 @@ impl Reader {
         self.cache.disk(id).is_some_and(|disk| disk.is_behind())
     }
 
+    /// For a file that the user wants cached, whatever has kept it out so far.
+    pub fn insist(self: &Arc<Self>, file: &File) {
+        let object = self.object(file);
+        let mut state = object.state.lock();
+        if state.caching != Caching::Whole {
+            object.resume_caching(&mut state, |_| true);
+        }
+    }
+
     /// Reserves space for the whole file and starts to fetch it. This may evict, and so touch the disk.
     pub fn fill(self: &Arc<Self>, file: &File, room: Room, permit: Permit) -> Fill {
         let object = self.object(file);

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use feedfs_store::Meta;
@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use super::Reader;
 use super::memory::Loan;
 use super::pieces::{Pieces, Place};
-use super::storing::Unwritten;
+use super::storing::{Setback, Unwritten};
 use crate::cache::{Blob, Id};
 use crate::namespace::File;
 use crate::policy::readahead::Readahead;
@@ -30,7 +30,6 @@ pub struct Object {
     pub(super) key: String,
     pub(super) meta: Meta,
     pub(super) id: Id,
-    pub(super) blob: OnceLock<Blob>,
     pub(super) reserving: Mutex<()>,
     pub(super) state: Mutex<State>,
     /// A piece has arrived, or fetching or writing has ended.
@@ -49,7 +48,9 @@ pub(super) enum Caching {
 }
 
 pub(super) struct State {
-    loaded: bool,
+    pub loaded: bool,
+    /// The stored pieces are those of this very file.
+    pub blob: Option<Arc<Blob>>,
     pub pieces: Pieces,
     pub readahead: Readahead,
     /// What the streams will read next, the latest first.
@@ -64,6 +65,7 @@ pub(super) struct State {
     pub handles: usize,
     pub pumping: bool,
     pub caching: Caching,
+    pub setback: Setback,
     /// By offset.
     pub unwritten: BTreeMap<u64, Unwritten>,
     pub is_writing: bool,
@@ -73,10 +75,17 @@ pub(super) struct State {
     pub failure: Option<Error>,
 }
 
+struct Found {
+    piece: Range<u64>,
+    place: Place,
+    blob: Option<Arc<Blob>>,
+}
+
 impl Object {
     pub(super) fn new(reader: Arc<Reader>, file: File, key: String, meta: Meta, id: Id) -> Self {
         let state = State {
             loaded: false,
+            blob: None,
             pieces: Pieces::default(),
             readahead: Readahead::new(meta.size),
             soon: VecDeque::new(),
@@ -87,6 +96,7 @@ impl Object {
             handles: 0,
             pumping: false,
             caching: Caching::Whole,
+            setback: Setback::default(),
             unwritten: BTreeMap::new(),
             is_writing: false,
             reach: FIRST_REACH,
@@ -100,7 +110,6 @@ impl Object {
             key,
             meta,
             id,
-            blob: OnceLock::new(),
             reserving: Mutex::default(),
             state,
             changed: Notify::new(),
@@ -123,12 +132,12 @@ impl Object {
         } else {
             // The latest record of a range is the one that goes with its bytes.
             for extent in blob.extents().into_iter().rev() {
-                if state.pieces.first_gap(&extent.range).as_ref() == Some(&extent.range) {
+                if !state.pieces.is_any_stored(&extent.range) {
                     state.pieces.set(extent.range.clone(), Place::Unchecked(extent));
                 }
             }
         }
-        let _ = self.blob.set(blob);
+        state.blob = Some(Arc::new(blob));
     }
 
     /// Opens the cache's file, which then outlasts the object. Returns whether that holds every byte.
@@ -154,10 +163,10 @@ impl Object {
         }
         while at < range.end {
             let changed = self.changed.notified();
-            let found = self.state.lock().pieces.at(at);
+            let found = self.find(at);
             match found {
                 None => self.demand(&mut self.state.lock(), &(at..range.end)),
-                Some((_, Place::Coming(failure))) => {
+                Some(Found { place: Place::Coming(failure), .. }) => {
                     if !std::mem::replace(&mut has_waited, true) {
                         let state = &mut *self.state.lock();
                         state.reach = state.reach.saturating_mul(2);
@@ -165,8 +174,8 @@ impl Object {
                     changed.await;
                     failure.get().cloned().map_or(Ok(()), Err)?;
                 }
-                Some((piece, place)) => {
-                    let part = self.serve(&piece, &place, at..piece.end.min(range.end));
+                Some(found) => {
+                    let part = self.serve(&found, at..found.piece.end.min(range.end));
                     at += part.as_ref().map_or(0, |part| part.len() as u64);
                     parts.extend(part);
                 }
@@ -181,17 +190,23 @@ impl Object {
         let mut bytes = Vec::new();
         let mut at = range.start;
         while at < range.end {
-            let (piece, place) = self.state.lock().pieces.at(at)?;
-            let part = self.serve(&piece, &place, at..piece.end.min(range.end))?;
+            let found = self.find(at)?;
+            let part = self.serve(&found, at..found.piece.end.min(range.end))?;
             at += part.len() as u64;
             bytes.extend_from_slice(&part);
         }
         Some(bytes)
     }
 
+    fn find(&self, offset: u64) -> Option<Found> {
+        let state = self.state.lock();
+        let (piece, place) = state.pieces.at(offset)?;
+        Some(Found { piece, place, blob: state.blob.clone() })
+    }
+
     /// Returns None, and forgets the piece, when its bytes are no longer there.
-    fn serve(&self, piece: &Range<u64>, place: &Place, wanted: Range<u64>) -> Option<Bytes> {
-        let outcome = match (place, self.blob.get()) {
+    fn serve(&self, Found { piece, place, blob }: &Found, wanted: Range<u64>) -> Option<Bytes> {
+        let outcome = match (place, blob) {
             (Place::Memory(loan), _) => return self.serve_from_memory(piece, loan, &wanted),
             (Place::Disk, Some(blob)) => {
                 if !self.is_small() && self.state.lock().readahead.is_in_long_run() {
@@ -200,12 +215,12 @@ impl Object {
                 blob.read(&wanted)
             }
             (Place::Unchecked(extent), Some(blob)) => blob.read_and_check(extent).map(|bytes| {
-                self.stored(&mut self.state.lock(), extent.range.clone());
+                self.stored(&mut self.state.lock(), blob, extent.range.clone());
                 cut(&bytes, extent.range.start, &wanted)
             }),
             _ => return None,
         };
-        if let (Err(error), Some(blob)) = (&outcome, self.blob.get()) {
+        if let (Err(error), Some(blob)) = (&outcome, blob) {
             tracing::warn!("the cached copy of {:?} is damaged ({error}); fetching it again", self.key);
             blob.mark_damaged();
             let mut state = self.state.lock();
@@ -220,7 +235,8 @@ impl Object {
 
     fn serve_from_memory(&self, piece: &Range<u64>, loan: &Arc<Loan>, wanted: &Range<u64>) -> Option<Bytes> {
         let Some(bytes) = loan.bytes() else {
-            self.state.lock().pieces.clear_repaid();
+            // The others too, so that they are fetched ahead again.
+            self.state.lock().pieces.clear_all(|place| matches!(place, Place::Memory(loan) if loan.is_repaid()));
             return None;
         };
         if loan.serve(wanted.end - wanted.start) {
@@ -247,15 +263,19 @@ impl Object {
         };
     }
 
-    /// Waits for all fetching to end, and tells whether the cache now holds the whole file.
-    pub async fn settled(&self) -> Result<()> {
+    /// Waits for all fetching to end, and tells whether the cache now holds the whole file. If not, another try may do.
+    pub async fn settled(&self) -> Result<bool> {
         loop {
             let changed = self.changed.notified();
             {
                 let state = self.state.lock();
                 if !state.pumping && !state.is_writing && !state.pieces.is_any_coming() {
-                    let is_whole = state.pieces.is_stored(&(0..self.meta.size));
-                    return if is_whole { Ok(()) } else { Err(state.failure.clone().unwrap_or(Error::NoRoom)) };
+                    return match &state.failure {
+                        _ if state.pieces.is_stored(&(0..self.meta.size)) => Ok(true),
+                        Some(failure) => Err(failure.clone()),
+                        None if state.caching == Caching::Off && !state.is_displaced() => Err(Error::NoRoom),
+                        None => Ok(false),
+                    };
                 }
             }
             changed.await;

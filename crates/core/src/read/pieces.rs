@@ -81,11 +81,9 @@ impl Pieces {
         }
     }
 
-    /// Clears the loans that have been taken back, so that their ranges are fetched ahead again.
-    pub fn clear_repaid(&mut self) {
-        let is_repaid = |place: &Place| matches!(place, Place::Memory(loan) if loan.is_repaid());
-        let repaid = self.passing.iter().filter(|(_, place)| is_repaid(place));
-        for (range, place) in repaid.map(|(range, place)| (range.clone(), place.clone())).collect::<Vec<_>>() {
+    pub fn clear_all(&mut self, test: impl Fn(&Place) -> bool) {
+        let chosen = self.passing.iter().chain(self.stored.iter()).filter(|(_, place)| test(place));
+        for (range, place) in chosen.map(|(range, place)| (range.clone(), place.clone())).collect::<Vec<_>>() {
             self.clear(&range, &place);
         }
     }
@@ -93,6 +91,10 @@ impl Pieces {
     /// Checked or not.
     pub fn is_stored(&self, range: &Range<u64>) -> bool {
         range.is_empty() || self.stored.gaps(range).next().is_none()
+    }
+
+    pub fn is_any_stored(&self, range: &Range<u64>) -> bool {
+        self.stored.overlaps(range)
     }
 
     pub fn is_all_on_disk(&self, size: u64) -> bool {

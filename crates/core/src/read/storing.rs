@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::MutexGuard;
@@ -14,11 +15,40 @@ use super::Object;
 use super::memory::Loan;
 use super::object::{Caching, State};
 use super::pieces::Place;
-use crate::cache::{Load, Room, Urgency};
+use crate::Time;
+use crate::cache::{Blob, Load, Room, Urgency};
 use crate::transfer::PIECE;
 
 /// In pieces.
 const LONGEST_RUN: usize = 16;
+
+/// The pauses before the cache is tried again double from the first to the second.
+const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
+
+/// When to try again to cache all of a file. A job may keep it open for all of its epochs.
+#[derive(Default)]
+pub(super) struct Setback {
+    until: Option<Time>,
+    pause: Duration,
+}
+
+impl Setback {
+    /// The first call begins a pause.
+    fn is_over(&mut self) -> bool {
+        if self.until.is_none() {
+            self.pause = (2 * self.pause).clamp(PAUSES[0], PAUSES[1]);
+            self.until = Some(Time::now() + self.pause);
+        }
+        self.until.is_some_and(|until| Time::now() >= until)
+    }
+}
+
+impl State {
+    /// Whether the cache has given the entry to another file, as when two mounts make it at once.
+    pub(super) fn is_displaced(&self) -> bool {
+        self.blob.as_ref().is_some_and(|blob| blob.is_displaced())
+    }
+}
 
 /// How a piece came to be fetched.
 #[derive(Clone, Copy)]
@@ -103,17 +133,18 @@ impl Object {
             run.iter().filter(|piece| !piece.errand.has_room).map(|piece| piece.bytes.len() as u64).sum();
         let has_room = lacking == 0 || self.reserve(lacking, self.reader.room_for(&self.file));
         let pieces: Vec<_> = run.iter().map(|piece| &piece.bytes[..]).collect();
-        let written = self.blob.get().filter(|_| has_room).map(|blob| blob.write(run[0].loan.offset, &pieces));
+        let blob = self.state.lock().blob.clone().filter(|_| has_room);
+        let written = blob.as_ref().map(|blob| blob.write(run[0].loan.offset, &pieces));
         if let Some(Err(error)) = &written {
             self.reader.report_disk_error(error);
         }
         let state = &mut *self.state.lock();
-        if !matches!(written, Some(Ok(()))) {
+        let (Some(blob), Some(Ok(()))) = (&blob, written) else {
             state.caching = Caching::Off;
             return;
-        }
+        };
         for piece in &run {
-            self.stored(state, piece.range());
+            self.stored(state, blob, piece.range());
             if piece.loan.is_spent() || !(piece.errand.is_demand || self.is_near(state, &piece.range())) {
                 state.pieces.clear(&piece.range(), &Place::Memory(piece.loan.clone()));
             }
@@ -124,19 +155,53 @@ impl Object {
     pub(super) fn reserve(&self, bytes: u64, room: Room) -> bool {
         // Only one entry is ever used, so that every piece is in the same file.
         let turn = self.reserving.lock();
-        let Some(blob) = self.blob.get() else {
-            let blob = self.reader.cache.reserve(self.id, self.meta.size, bytes, room);
-            return blob.is_some_and(|blob| self.blob.set(blob).is_ok());
+        let known = self.state.lock().blob.clone();
+        let Some(blob) = known else {
+            let Some(blob) = self.reader.cache.reserve(self.id, self.meta.size, bytes, room) else { return false };
+            self.state.lock().blob.get_or_insert_with(|| Arc::new(blob));
+            return true;
         };
         drop(turn);
         blob.reserve(bytes, room)
     }
 
     /// This mount has written or checked the range.
-    pub(super) fn stored(&self, state: &mut State, range: Range<u64>) {
+    pub(super) fn stored(&self, state: &mut State, blob: &Arc<Blob>, range: Range<u64>) {
+        if !state.blob.as_ref().is_some_and(|own| Arc::ptr_eq(own, blob)) {
+            return;
+        }
         state.pieces.set(range, Place::Disk);
-        if let Some(blob) = self.blob.get().filter(|_| state.pieces.is_all_on_disk(self.meta.size)) {
+        if state.pieces.is_all_on_disk(self.meta.size) {
             blob.mark_verified();
+        }
+    }
+
+    /// Goes back to caching all of it, after a pause.
+    pub(super) fn reconsider_caching(&self, state: &mut State) {
+        let reader = &self.reader;
+        if state.caching != Caching::Whole
+            && state.setback.is_over()
+            && reader.cache.can_hold(self.id, self.meta.size)
+            && !reader.is_disk_behind(self.id)
+        {
+            self.resume_caching(state, Loan::is_spent);
+        }
+    }
+
+    /// What is only in memory, and passes the test, will be fetched again.
+    pub(super) fn resume_caching(&self, state: &mut State, is_dropped: impl Fn(&Loan) -> bool) {
+        // A file that is whole may be all that is left of a deleted object.
+        if state.is_writing || state.pieces.is_stored(&(0..self.meta.size)) {
+            return;
+        }
+        state.caching = Caching::Whole;
+        state.setback.until = None;
+        state.pieces.clear_all(|place| matches!(place, Place::Memory(loan) if is_dropped(loan)));
+        if state.blob.is_none() || state.is_displaced() {
+            state.pieces.clear_all(|place| matches!(place, Place::Disk | Place::Unchecked(_)));
+            state.blob = None;
+            state.loaded = false;
+            self.load(state);
         }
     }
 }

@@ -188,6 +188,32 @@ async fn little_memory_for_many_streams_costs_no_wrong_byte() {
     }
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn mounts_that_race_for_an_entry_come_to_share_it_while_they_keep_it_open() {
+    let world = World::new(&["large=30MB"]);
+    let small_memory = |settings: &mut Settings| settings.limits = settings.limits.with_transfer_memory(0);
+    let (one, two) = (world.mount_with(small_memory).await, world.mount_with(small_memory).await);
+    let journal = fs::File::open(world.cache_files().iter().find(|path| path.ends_with("journal")).unwrap()).unwrap();
+    journal.lock().unwrap();
+    let files = [one.open_path("large").await.unwrap(), two.open_path("large").await.unwrap()];
+    for file in &files {
+        file.read(0..1).await.unwrap();
+    }
+    eventually("each has made a file", || world.data_files().len() == 2).await;
+    journal.unlock().unwrap();
+    world.settled().await;
+    for epoch in 0.. {
+        for file in &files {
+            assert!(file.read(0..30_000_000).await.unwrap() == world.bytes("large"));
+        }
+        if world.settled().await.gets == 0 && one.status().await.cached_files == 1 && world.data_files().len() == 1 {
+            break;
+        }
+        assert!(epoch < 100, "the loser never takes the winner's file");
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    }
+}
+
 #[tokio::test]
 async fn several_folders_share_the_files() {
     let world = World::new(&["{100}=1KB"]);

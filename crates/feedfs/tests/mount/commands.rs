@@ -1,6 +1,6 @@
 use std::fs;
 
-use crate::harness::{check, eventually, fails, names, simulated, succeeds};
+use crate::harness::{Machine, check, eventually, fails, names, simulated, status, succeeds};
 
 #[test]
 fn the_demo_runs_and_cleans_up() {
@@ -16,9 +16,11 @@ fn warm_takes_rules_in_the_order_given() {
     let _daemon = machine.daemon("s3://sim DIR --cache-size 5MB");
     let output = succeeds(&mut machine.feedfs("warm DIR/d --exclude * --include *.jpg --exclude 1/*"));
     assert!(output.starts_with("20 of 20 files"), "{output}");
-    sim.take_counters();
+    // The bucket may still be counting the second copies of slow requests.
+    let gets = || status(&machine)["requests"]["gets"].as_u64().unwrap();
+    let before = gets();
     check(&sim, &machine, "d/0/19.jpg");
-    assert_eq!(sim.take_counters().gets, 0);
+    assert_eq!(gets(), before);
     fails(&mut machine.feedfs("warm DIR"), "no room for the other 9.0 MB");
     fails(&mut machine.feedfs("warm ."), "not in a feedfs mount");
     fails(&mut machine.feedfs("warm DIR/absent"), "cannot open");
@@ -57,4 +59,19 @@ fn a_config_file_sets_what_the_flags_do_not() {
         fs::write(&config, text).unwrap();
         fails(&mut machine.feedfs("mount s3://sim DIR --config-file conf/feedfs.yaml"), expected);
     }
+}
+
+#[test]
+fn warm_finishes_beside_readers_and_another_mount_with_little_memory() {
+    let (sim, one) = simulated(&["{6}.npz=30MB", "{300}.jpg=100KB"]);
+    let other = Machine::new(sim.endpoint());
+    let cache = tempfile::tempdir().unwrap();
+    let command = format!("s3://sim DIR --transfer-memory 32MiB --cache-dir {}", cache.path().display());
+    let _daemons = [one.daemon(&command), other.daemon(&command)];
+    std::thread::scope(|scope| {
+        for machine in [&one, &other] {
+            scope.spawn(|| machine.run("bash", "ls | xargs -P4 -n1 cat > /dev/null"));
+            scope.spawn(|| assert!(succeeds(&mut machine.feedfs("warm DIR")).contains("306 of 306 files")));
+        }
+    });
 }
