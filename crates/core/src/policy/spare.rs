@@ -193,7 +193,7 @@ impl Spare {
         self.carried.rotate_left(1);
         self.carried[0] = in_flight / slowdown.max(1.0);
         if round.guesses > 0 && slowdown > CONGESTED * tolerance {
-            self.found_capacity(self.carried.into_iter().fold(0.0, f64::max), tolerance);
+            self.found_capacity(in_flight / slowdown, tolerance);
         }
         match self.stage {
             Stage::Resting { rounds, capacity } => {
@@ -224,7 +224,8 @@ impl Spare {
         }
         if HEADROOM * capacity * tolerance >= self.own * LEAST_ROOM {
             self.rest_when_full = RESTS_WHEN_FULL[0];
-            self.stage = Stage::Resting { rounds: REST, capacity };
+            // Only here, since a job that fills the link has rounds in which more of its own requests queue.
+            self.stage = Stage::Resting { rounds: REST, capacity: self.carried.into_iter().fold(capacity, f64::max) };
         } else {
             self.stage = Stage::Full { rounds: self.rest_when_full, capacity, light: 0 };
             self.rest_when_full = RESTS_WHEN_FULL[1].min(2 * self.rest_when_full);
