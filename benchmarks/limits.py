@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import tools
-from bucket import BIN, serve
+from bucket import BIN, Bucket, serve
 from machines import ROUNDS, Figures, record_medians
 from readers import drop_page_cache, epoch, keys_below, shuffled, streamed
 from reading import control_group, memory_limit
@@ -56,7 +56,7 @@ def data_loader(run: Run) -> None:
         print("litdata: NOT FOUND, so its scenario is left out", file=sys.stderr)
         return
 
-    def load(*arguments: object) -> float:
+    def load(bucket: Bucket, *arguments: object) -> float:
         command = ["python", Path(__file__).with_name("data_loader.py"), order, *arguments]
         variables = tools.environment(bucket, run.scratch) | {"AWS_ENDPOINT_URL": bucket.endpoint}
         # LitData's workers print errors as they end.
@@ -66,15 +66,16 @@ def data_loader(run: Run) -> None:
         return float(rate)
 
     def measure(tool: str) -> float:
-        if tool == "LitData":
-            return load("s3://sim/train", bucket.endpoint, run.scratch / f"litdata{time.monotonic_ns()}")
-        with run.mount(tool, bucket, []) as root:
-            return load(root / "train")
+        # A new bucket each time, since LitData stores its index among the files.
+        with serve(["train/class{100}/img{200}.jpg=110KB"]) as bucket:
+            if tool == "LitData":
+                return load(bucket, "s3://sim/train", bucket.endpoint, run.scratch / f"litdata{time.monotonic_ns()}")
+            with run.mount(tool, bucket, []) as root:
+                return load(bucket, root / "train")
 
     run.peers.append("LitData")
     for order in ("seeded", "unseeded"):
-        with serve(["train/class{100}/img{200}.jpg=110KB"]) as bucket:
-            take_turns(run, f"First epoch in a DataLoader, {order} (files/s)", ["feedfs", "LitData"], measure)
+        take_turns(run, f"First epoch in a DataLoader, {order} (files/s)", ["feedfs", "LitData"], measure)
 
 
 @contextmanager
