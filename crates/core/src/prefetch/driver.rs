@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::cache::{Eviction, Presence, Room};
+use crate::cache::{Eviction, Room};
 use crate::namespace::File;
 use crate::policy::Schedule;
 use crate::read::{Fill, Reader, request_memory};
@@ -36,8 +36,7 @@ impl<S: Schedule> Driver<'_, S> {
         let Some(file) = schedule.candidate().map(|index| &files[index]) else { return Step::Idle };
         let size = file.size();
         let id = reader.id(file);
-        let useless =
-            || size == 0 || reader.cache.presence(id) >= Presence::Complete || !reader.cache.can_hold(id, size);
+        let useless = || reader.has(file) || !reader.cache.can_hold(id, size);
         if file.is_gone() || !wanted(schedule, file) || useless() {
             schedule.settle(false);
             return Step::Moved;
