@@ -1,20 +1,14 @@
 """This build beside another, which is on PATH as `feedfs-baseline`. The two take turns, and each figure is a median."""
 
-import os
-from collections import defaultdict
-from collections.abc import Iterator
-from statistics import median
+from functools import partial
 
 import tools
 from bucket import serve
-from readers import drop_page_cache, epoch, header, keys_below, shuffled, streamed, walk, whole
+from readers import epoch, header, keys_below, shuffled, streamed, walk, whole
 from reading import typical
 from results import Run
+from turns import Figures, compare
 from writing import GB, store
-
-ROUNDS = int(os.environ.get("FEEDFS_ROUNDS", 3))
-
-Figures = Iterator[tuple[str, float]]
 
 
 def small_files(run: Run, tool: str) -> Figures:
@@ -53,12 +47,5 @@ def checkpoints(run: Run, tool: str) -> Figures:
 
 def baseline(run: Run) -> None:
     assert tools.BASELINE in run.peers, f"pass --peers {tools.BASELINE}, and put that program on PATH"
-    figures: dict[tuple[str, str], list[float]] = defaultdict(list)
     for measure in (small_files, names, large_files, checkpoints):
-        for turn in range(ROUNDS):
-            for tool in ["feedfs", tools.BASELINE][:: -1 if turn % 2 else 1]:
-                drop_page_cache()
-                for work, value in measure(run, tool):
-                    figures[work, tool].append(value)
-    for (work, tool), values in figures.items():
-        run.record(work, tool, median(values))
+        compare(run, ["feedfs", tools.BASELINE], partial(measure, run))

@@ -4,32 +4,20 @@ import os
 import subprocess
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
 
 import tools
 from bucket import BIN, Bucket, serve
-from machines import ROUNDS, Figures, record_medians
-from readers import drop_page_cache, epoch, keys_below, shuffled, streamed
+from readers import epoch, keys_below, shuffled, streamed
 from reading import control_group, memory_limit
 from results import Run
+from turns import Figures, record_medians, take_turns
 from writing import GB, store
 
 # The peers read at a steady rate, so they are stopped after this many seconds.
 LIMIT = 4.0
-
-
-def take_turns(run: Run, work: str, sides: Sequence[str], measure: Callable[[str], float]) -> None:
-    figures: dict[str, list[float]] = defaultdict(list)
-    for turn in range(ROUNDS):
-        for side in sides[:: -1 if turn % 2 else 1]:
-            drop_page_cache()
-            figures[side].append(measure(side))
-    for side, values in figures.items():
-        run.record(work, side, median(values))
 
 
 def cold(run: Run) -> None:
@@ -73,7 +61,6 @@ def data_loader(run: Run) -> None:
             with run.mount(tool, bucket, []) as root:
                 return load(bucket, root / "train")
 
-    run.peers.append("LitData")
     for order in ("seeded", "unseeded"):
         take_turns(run, f"First epoch in a DataLoader, {order} (files/s)", ["feedfs", "LitData"], measure)
 
@@ -102,7 +89,6 @@ def slow_cache(run: Run) -> None:
         with tools.mount("feedfs", bucket, disk, flags) as mount:
             return epoch(mount.path, shuffled(keys_below(mount.path), 0), streamed, 4).mb_per_second
 
-    run.peers.append("no cache")
     with serve(["volumes/case{80}.npz=140MB"]) as bucket, slow_disk(run.scratch, 125 * 10**6) as disk:
         take_turns(run, "140 MB cold, with a cache disk of 125 MB/s (MB/s)", ["feedfs", "no cache"], read)
 

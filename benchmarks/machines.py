@@ -3,32 +3,19 @@
 import os
 import random
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 from pathlib import Path
-from statistics import median
 
 import tools
 from bucket import Bucket, serve
 from readers import drop_page_cache, epoch, keys_below, paced, shuffled, streamed
 from results import Run
+from turns import Figures, record_medians
 
-ROUNDS = int(os.environ.get("FEEDFS_ROUNDS", 3))
 # The bucket counts bytes as it sends them, so what is still on its way needs a moment.
 SETTLE = 1.0
 UNPACED = 1e9
-
-Figures = Iterator[tuple[str, float]]
-
-
-def record_medians(run: Run, measure: Callable[[], Figures]) -> None:
-    figures: dict[str, list[float]] = defaultdict(list)
-    for work, value in chain.from_iterable(measure() for _ in range(ROUNDS)):
-        figures[work].append(value)
-    for work, values in figures.items():
-        run.record(work, "feedfs", median(values))
 
 
 def sampled(keys: list[str], seed: int, rank: int, world: int) -> list[str]:

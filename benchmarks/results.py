@@ -56,7 +56,8 @@ class Run:
                 shutil.rmtree(leftover)
 
     def table(self) -> str:
-        columns = [tool for tool in dict.fromkeys([LOCAL, "feedfs", *self.peers]) if self._has(tool)]
+        others = [side for row in self.rows.values() for side in row]
+        columns = [tool for tool in dict.fromkeys([LOCAL, "feedfs", *self.peers, *others]) if self._has(tool)]
         lines = [["Work", *columns, "÷ best peer", "÷ local"], ["---", *["--:"] * (len(columns) + 2)]]
         for work, row in self.rows.items():
             # Only rates are compared. For the other figures, less is better.

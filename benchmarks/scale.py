@@ -15,9 +15,10 @@ from typing import Any
 
 import tools
 from bucket import CLOUD, Bucket, serve
-from machines import Figures, record_medians, sampled
+from machines import sampled
 from readers import FORK, MIB, drop_page_cache, epoch, keys_below, shuffled, streamed
 from results import Run
+from turns import Figures, record_medians
 from writing import GB, store
 
 FACTOR = 40
