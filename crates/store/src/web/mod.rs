@@ -1,4 +1,4 @@
-//! What the three clouds share: an HTTP client, credentials that renew themselves, and distrust of replies.
+//! What the stores on the web share: an HTTP client, credentials that renew themselves, and distrust of replies.
 
 mod credentials;
 mod providers;
@@ -73,24 +73,51 @@ fn client(options: &Options, tune: impl FnOnce(ClientBuilder) -> ClientBuilder) 
     tune(builder).build().map_err(|error| Error::Refused(format!("cannot set up HTTP: {}", root_cause(&error))))
 }
 
-/// Signs and sends requests.
+/// Sends requests as they are, and follows no redirect.
 #[derive(Clone)]
-pub struct Caller<C> {
+pub struct Sender {
     client: Client,
     has_proxy: bool,
-    /// None for anonymous access.
-    credentials: Option<Credentials<C>>,
 }
 
-impl<C: Expiring> Caller<C> {
-    pub fn new(options: &Options, credentials: Option<Credentials<C>>) -> Result<Self> {
+impl Sender {
+    pub fn new(options: &Options) -> Result<Self> {
         let client = client(options, |client| {
             // S3 closes idle connections after about 20 s, and a request that meets the close is lost.
             let client = client.pool_idle_timeout(Duration::from_secs(15)).connect_timeout(CONNECT_TIMEOUT);
             client.redirect(reqwest::redirect::Policy::none())
         })?;
         let proxies = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
-        Ok(Self { client, has_proxy: options.proxy.is_some() || options.variable(&proxies).is_some(), credentials })
+        Ok(Self { client, has_proxy: options.proxy.is_some() || options.variable(&proxies).is_some() })
+    }
+
+    /// An error names only the host, because a signed URL holds a secret.
+    pub async fn send(&self, request: reqwest::Request) -> Result<Response> {
+        let url = request.url();
+        let port = url.port().map_or(String::new(), |port| format!(":{port}"));
+        let host = format!("{}{port}", url.host_str().unwrap_or(""));
+        self.client.execute(request).await.map_err(|error| {
+            let cause = root_cause(&error.without_url());
+            if cause.contains("certificate") {
+                return Error::Refused(format!("{host} is not trusted: {cause}; pass its CA with --ca-bundle"));
+            }
+            let proxy = if self.has_proxy { "the proxy, " } else { "" };
+            Error::Transient(format!("cannot reach {host}: {cause}; check {proxy}--endpoint-url and the network"))
+        })
+    }
+}
+
+/// Signs and sends requests.
+#[derive(Clone)]
+pub struct Caller<C> {
+    sender: Sender,
+    /// None for anonymous access.
+    credentials: Option<Credentials<C>>,
+}
+
+impl<C: Expiring> Caller<C> {
+    pub fn new(options: &Options, credentials: Option<Credentials<C>>) -> Result<Self> {
+        Ok(Self { sender: Sender::new(options)?, credentials })
     }
 
     /// The same connections, with other credentials.
@@ -116,15 +143,7 @@ impl<C: Expiring> Caller<C> {
         if request.url().path() != unsigned.path() {
             return Err(Error::Refused(format!("{} cannot be sent without becoming another key", unsigned.path())));
         }
-        let mut response = self.client.execute(request).await.map_err(|error| {
-            let host = unsigned.authority().map_or("", |at| at.as_str());
-            let cause = root_cause(&error.without_url());
-            if cause.contains("certificate") {
-                return Error::Refused(format!("{host} is not trusted: {cause}; pass its CA with --ca-bundle"));
-            }
-            let proxy = if self.has_proxy { "the proxy, " } else { "" };
-            Error::Transient(format!("cannot reach {host}: {cause}; check {proxy}--endpoint-url and the network"))
-        })?;
+        let mut response = self.sender.send(request).await?;
         response.extensions_mut().insert(used);
         if let Some(credentials) = self.credentials.as_ref().filter(|_| response.status().is_success()) {
             credentials.accepted(used);
