@@ -17,6 +17,9 @@ pub enum Error {
     /// With the pause that it asked for, which is mostly none.
     #[error("the store asked for fewer requests: {0}")]
     Throttled(String, Duration),
+    /// The store takes only so many requests in a window of time, and the next window begins after this pause.
+    #[error("{0}")]
+    Rationed(String, Duration),
     /// The same request may well succeed next time.
     #[error("{0}")]
     Transient(String),
@@ -32,7 +35,7 @@ pub enum Error {
 
 impl Error {
     pub fn is_retryable(&self) -> bool {
-        matches!(self, Self::Throttled(..) | Self::Transient(_))
+        matches!(self, Self::Throttled(..) | Self::Rationed(..) | Self::Transient(_))
     }
 
     /// What a failed condition or a missing object means to a request that changes the bucket.
