@@ -25,7 +25,7 @@ impl Prices {
             Scheme::S3 => cloud,
             Scheme::Gcs => Self { egress_gb: 0.12, ..cloud },
             Scheme::Azure => Self { egress_gb: 0.087, ..cloud },
-            Scheme::File => Self { lustre_gb_month: cloud.lustre_gb_month, ..Self::default() },
+            Scheme::File | Scheme::Hub => Self { lustre_gb_month: cloud.lustre_gb_month, ..Self::default() },
         }
     }
 

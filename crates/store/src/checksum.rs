@@ -3,6 +3,8 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use crc_fast::{CrcAlgorithm, Digest};
 use md5::{Digest as _, Md5};
+use sha1::Sha1;
+use sha2::Sha256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Algorithm {
@@ -10,6 +12,9 @@ pub enum Algorithm {
     Crc32c,
     Crc64,
     Md5,
+    Sha256,
+    /// How git names a file of this size: the SHA-1 of a header and the bytes.
+    GitBlob(u64),
 }
 
 /// Of a whole object.
@@ -29,8 +34,8 @@ impl Checksum {
         Self::new(algorithm, BASE64_STANDARD.decode(base64).ok()?)
     }
 
-    /// An MD5 is slow to compute, and on some stores an ETag only looks like one.
-    pub fn is_crc(&self) -> bool {
+    /// Whether a mismatch proves damage. On some stores an ETag only looks like an MD5.
+    pub fn is_dependable(&self) -> bool {
         self.algorithm != Algorithm::Md5
     }
 
@@ -51,6 +56,8 @@ impl Algorithm {
             Self::Crc32 | Self::Crc32c => 4,
             Self::Crc64 => 8,
             Self::Md5 => 16,
+            Self::GitBlob(_) => 20,
+            Self::Sha256 => 32,
         }
     }
 
@@ -61,6 +68,8 @@ impl Algorithm {
             Self::Crc32c => crc(CrcAlgorithm::Crc32Iscsi),
             Self::Crc64 => crc(CrcAlgorithm::Crc64Nvme),
             Self::Md5 => State::Md5(Md5::new()),
+            Self::Sha256 => State::Sha256(Sha256::new()),
+            Self::GitBlob(size) => State::Sha1(Sha1::new_with_prefix(format!("blob {size}\0"))),
         };
         Hasher { algorithm: self, state }
     }
@@ -69,6 +78,8 @@ impl Algorithm {
 enum State {
     Crc(Box<Digest>),
     Md5(Md5),
+    Sha1(Sha1),
+    Sha256(Sha256),
 }
 
 pub struct Hasher {
@@ -81,6 +92,8 @@ impl Hasher {
         match &mut self.state {
             State::Crc(digest) => digest.update(bytes),
             State::Md5(digest) => digest.update(bytes),
+            State::Sha1(digest) => digest.update(bytes),
+            State::Sha256(digest) => digest.update(bytes),
         }
     }
 
@@ -88,6 +101,8 @@ impl Hasher {
         let digest = match self.state {
             State::Crc(digest) => digest.finalize().to_be_bytes()[8 - self.algorithm.length()..].to_vec(),
             State::Md5(digest) => digest.finalize().to_vec(),
+            State::Sha1(digest) => digest.finalize().to_vec(),
+            State::Sha256(digest) => digest.finalize().to_vec(),
         };
         Checksum { algorithm: self.algorithm, digest }
     }
@@ -104,6 +119,8 @@ mod tests {
             (Algorithm::Crc32c, "e3069283"),
             (Algorithm::Crc64, "ae8b14860a799888"),
             (Algorithm::Md5, "25f9e794323b453885f5181f1b624d0b"),
+            (Algorithm::Sha256, "15e2b0d3c33891ebb0f1ef609ec419420c20e320ce94c65fbc8c3312448eb225"),
+            (Algorithm::GitBlob(9), "e2e107ac61ac259b87c544f6e7a4eb03422c6c21"),
         ];
         for (algorithm, expected) in cases {
             let mut hasher = algorithm.hasher();

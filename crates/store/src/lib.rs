@@ -9,12 +9,14 @@ mod capabilities;
 mod checksum;
 mod error;
 mod gcs;
+mod hub;
 mod local;
 mod named_file;
 mod object;
 mod options;
 mod progress;
 mod properties;
+mod repository;
 mod retry;
 mod s3;
 mod source;
@@ -23,6 +25,7 @@ mod write;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -66,6 +69,16 @@ pub struct Connection {
     pub region: Option<String>,
     /// What is known not to work here.
     pub caveat: Option<String>,
+    /// The commit that is shown, of a store that has a history.
+    pub commit: Option<String>,
+}
+
+/// The reads that a store takes in its current window of time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quota {
+    pub limit: u64,
+    pub left: u64,
+    pub renews_in: Duration,
 }
 
 impl Connection {
@@ -79,6 +92,11 @@ pub trait ReadStore: Send + Sync {
     fn connection(&self) -> &Connection;
 
     fn capabilities(&self) -> &Capabilities;
+
+    /// None unless the store has said that it has one.
+    fn quota(&self) -> Option<Quota> {
+        None
+    }
 
     async fn list(&self, request: &ListRequest) -> Result<Page>;
 
@@ -145,6 +163,7 @@ pub async fn connect_and_tell(
         Scheme::S3 => Arc::new(s3::S3::connect(source, options, tell).await?),
         Scheme::Gcs => Arc::new(gcs::Gcs::connect(source, options, tell).await?),
         Scheme::Azure => Arc::new(azure::Azure::connect(source, options, tell).await?),
+        Scheme::Hub => Arc::new(hub::Hub::connect(source, options, tell).await?),
         Scheme::File => {
             Arc::new(local::Local::open(&source.prefix, options).inspect(|local| tell(local.connection()))?)
         }

@@ -3,6 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::Connection;
+use crate::repository::Repository;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
     S3,
@@ -10,13 +13,20 @@ pub enum Scheme {
     Azure,
     /// The local file system is one bucket with no name, whose keys are absolute paths without the leading `/`.
     File,
+    /// The Hugging Face Hub. A bucket is a repository, with its kind and its revision if it has them.
+    Hub,
 }
 
 impl Scheme {
-    const ALL: [Self; 4] = [Self::S3, Self::Gcs, Self::Azure, Self::File];
+    const ALL: [Self; 5] = [Self::S3, Self::Gcs, Self::Azure, Self::File, Self::Hub];
 
     pub fn name(self) -> &'static str {
-        ["s3", "gs", "az", "file"][self as usize]
+        ["s3", "gs", "az", "file", "hf"][self as usize]
+    }
+
+    /// Whether nothing in it can be written, and nothing changes while it is open.
+    pub fn is_immutable(self) -> bool {
+        self == Self::Hub
     }
 
     fn is_bucket_name(self, name: &str) -> bool {
@@ -25,7 +35,7 @@ impl Scheme {
             Self::S3 => (name, "-._:/"),
             // Such as $web.
             Self::Azure => (name.strip_prefix('$').unwrap_or(name), "-._"),
-            Self::Gcs | Self::File => (name, "-._"),
+            Self::Gcs | Self::File | Self::Hub => (name, "-._"),
         };
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || signs.contains(c);
         name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(is_allowed)
@@ -45,6 +55,13 @@ impl Source {
     pub fn below(&self, path: &str) -> Result<Self, String> {
         Ok(Self { prefix: self.prefix.clone() + &folder_prefix(path.trim_start_matches('/'))?, ..self.clone() })
     }
+
+    /// What names the very files that `connection` shows, whatever happens to a branch later.
+    pub fn as_pinned_by(&self, connection: &Connection) -> Self {
+        let Some(commit) = &connection.commit else { return self.clone() };
+        let repository = self.bucket.split('@').next().unwrap_or_default();
+        Self { bucket: format!("{repository}@{commit}"), ..self.clone() }
+    }
 }
 
 impl FromStr for Source {
@@ -53,7 +70,8 @@ impl FromStr for Source {
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, rest) = text.split_once("://").unwrap_or_default();
         let scheme = Scheme::ALL.into_iter().find(|scheme| scheme.name() == name).ok_or(
-            "write the source as s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or file:///folder",
+            "write the source as s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, hf://org/model or \
+             file:///folder",
         )?;
         if scheme == Scheme::File {
             if !rest.starts_with('/') {
@@ -62,6 +80,10 @@ impl FromStr for Source {
             let real = std::fs::canonicalize(rest).map_err(|error| format!("cannot open {rest}: {error}"))?;
             let real = real.to_str().ok_or("the folder's real path is not UTF-8")?;
             return Ok(Self { scheme, bucket: String::new(), prefix: folder_prefix(&real[1..])? });
+        }
+        if scheme == Scheme::Hub {
+            let (repository, path) = Repository::parse(rest)?;
+            return Ok(Self { scheme, bucket: repository.to_string(), prefix: folder_prefix(path)? });
         }
         // An access point is named by an ARN, which has one slash of its own.
         let own_slashes = usize::from(scheme == Scheme::S3 && rest.starts_with("arn:"));

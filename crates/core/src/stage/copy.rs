@@ -80,8 +80,8 @@ impl Stage {
         // The download's permit stands for the memory too, so it is held until the bytes are written.
         let mut download = self.transfers.download(permit, &key, meta, 0..meta.size);
         let bytes = download.take(meta.size).await?;
-        // The download has compared a CRC itself.
-        let md5 = download.checksum().filter(|checksum| self.verifies && !checksum.is_crc()).cloned();
+        // The download has compared any other kind itself.
+        let md5 = download.checksum().filter(|checksum| self.verifies && !checksum.is_dependable()).cloned();
         let modified = meta.modified;
         let write = move || {
             if md5.is_some_and(|md5| !md5.matches(&bytes)) {

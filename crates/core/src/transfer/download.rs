@@ -139,12 +139,13 @@ impl<'a> Origin<'a> {
         }
     }
 
-    /// A whole object is compared with the store's CRC, if that came with it.
+    /// A whole object is compared with the store's checksum, if a dependable one came with it.
     async fn take(&mut self, length: u64) -> Result<Bytes> {
         for _ in 0..TRIES_AT_INTACT_BYTES {
             let bytes = self.receive(length).await?;
-            let crc = self.checksum.as_ref().filter(|checksum| checksum.is_crc() && length == self.meta.size);
-            if crc.is_none_or(|crc| crc.matches(&bytes)) {
+            let expected =
+                self.checksum.as_ref().filter(|checksum| checksum.is_dependable() && length == self.meta.size);
+            if expected.is_none_or(|expected| expected.matches(&bytes)) {
                 return Ok(bytes);
             }
             tracing::warn!("{:?} arrived with other bytes than the store's checksum is of", self.key);

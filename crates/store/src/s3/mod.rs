@@ -121,6 +121,7 @@ impl S3 {
             url: address.base.clone(),
             region: Some(address.region.clone()),
             caveat: None,
+            commit: None,
         };
         Ok(Self {
             caller: Caller::new(options, found.credentials.clone())?,
