@@ -147,6 +147,11 @@ impl Gate {
         !self.0.lock().queues[priority as usize].is_empty()
     }
 
+    /// The permits that are held, other than those of uploads.
+    pub fn reads(&self) -> usize {
+        self.0.lock().load().all
+    }
+
     /// What all permits stand for.
     pub fn memory(&self) -> u64 {
         self.0.lock().memory()

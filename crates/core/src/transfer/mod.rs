@@ -10,6 +10,7 @@ mod health;
 pub mod listing;
 mod markers;
 mod pace;
+mod quota;
 mod retry;
 pub mod tier;
 
@@ -32,11 +33,13 @@ use self::descriptions::Descriptions;
 use self::gate::Gate;
 use self::health::Health;
 use self::pace::{Kind, Pace};
+use self::quota::Reserve;
 use self::tier::Tier;
 use crate::Limits;
 use crate::meters::Traffic;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+const QUOTA_POLL: Duration = Duration::from_millis(500);
 /// A page of XML and its parsed form.
 const PAGE_MEMORY: u64 = 512 << 10;
 
@@ -50,6 +53,7 @@ pub struct Transfers {
     looks: Looks,
     descriptions: Descriptions,
     pace: Mutex<Pace>,
+    reserve: Reserve,
     patience: Duration,
 }
 
@@ -65,6 +69,7 @@ impl Transfers {
             looks: Looks::default(),
             descriptions: Descriptions::default(),
             pace: Mutex::default(),
+            reserve: Reserve::default(),
             patience,
         })
     }
@@ -76,11 +81,27 @@ impl Transfers {
 
     /// Waits for a turn to make one request that holds up to `memory` bytes at a time.
     pub async fn admit(&self, priority: Priority, memory: u64) -> Permit {
-        self.gate.admit(priority, memory).await
+        loop {
+            let permit = self.gate.admit(priority, memory).await;
+            // Only now, since the quota may have gone while this was in the queue.
+            if self.is_within_quota(priority) {
+                return permit;
+            }
+            drop(permit);
+            // Thousands may wait here at once.
+            sleep(QUOTA_POLL.mul_f64(0.5 + fastrand::f64())).await;
+        }
     }
 
     pub fn try_admit(&self, priority: Priority, memory: u64) -> Option<Permit> {
+        if !self.is_within_quota(priority) {
+            return None;
+        }
         self.gate.try_admit(priority, memory)
+    }
+
+    fn is_within_quota(&self, priority: Priority) -> bool {
+        self.store.quota().is_none_or(|quota| self.reserve.allows(priority, quota, self.gate.reads()))
     }
 
     /// Whether a request of this priority waits for its turn.
