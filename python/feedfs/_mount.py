@@ -130,11 +130,12 @@ def mount(source: str, folder: str | os.PathLike[str], **settings: object) -> Mo
         if each is not None
     ]
     wanted = f"{source.rstrip('/')}/{str(settings.get('only_dir') or '').strip('/')}".rstrip("/")
+    only_reads = settings.get("read_only") or source.startswith("hf://")
     with _turn(root):
         is_new = (_mounted_source(root) or "").rstrip("/") != wanted
         if is_new:
             _run("mount", *flags, "--", source, str(root))
-        elif os.statvfs(root).f_flag & os.ST_RDONLY and not settings.get("read_only"):
+        elif os.statvfs(root).f_flag & os.ST_RDONLY and not only_reads:
             raise Error(f"{root} is mounted already, but read-only")
         mounted = Mount(root)
         mounted._is_new = is_new

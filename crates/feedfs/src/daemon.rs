@@ -108,6 +108,7 @@ impl Mount {
         settings.mountpoint = Some(at.path.clone());
         at.claim()?;
         let store = feedfs_store::connect(&source, &store).await.with_context(|| format!("cannot mount {source}"))?;
+        let source = source.as_pinned_by(store.connection());
         remark_on_bucket(&*store, &source, &settings).await;
         let tier = shared_cache.map(|(source, options)| Tier::connect(source, options, &settings.cache_scope));
         let tier = OptionFuture::from(tier).await.transpose().context("cannot use the shared cache")?;

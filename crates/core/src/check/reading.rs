@@ -28,7 +28,13 @@ fn request(prefix: &str, from: ListFrom, limit: usize) -> ListRequest {
 
 /// Also finds objects that can be read at no extra cost, the largest first.
 async fn listing(transfers: &Transfers, prefix: &str, objects: &mut Objects) -> Outcome {
-    let page = transfers.list(&request(prefix, ListFrom::Start, transfers.page_size())).await?;
+    let mut page = transfers.list(&request(prefix, ListFrom::Start, transfers.page_size())).await?;
+    // A store may send empty pages while it looks for the first keys.
+    while page.items.is_empty()
+        && let Some(token) = page.next.take()
+    {
+        page = transfers.list(&request(prefix, ListFrom::Token(token), transfers.page_size())).await?;
+    }
     let keys: Vec<_> = page.items.iter().map(|item| item.key.clone()).collect();
     let readable = page.items.into_iter().filter_map(|item| Some((item.key, item.meta?)));
     objects.extend(readable.filter(|(_, meta)| meta.size > 1 && !meta.surcharged));
@@ -77,6 +83,9 @@ async fn versions(transfers: &Transfers, key: &str, meta: &Meta) -> Outcome {
 }
 
 async fn latency(transfers: &Transfers, key: &str) -> Outcome {
+    if transfers.store.connection().commit.is_some() {
+        return Ok((Verdict::Skipped, "a commit never changes, so lookups are answered from memory".into()));
+    }
     let mut times = Vec::new();
     for _ in 0..LATENCY_SAMPLES {
         let began = Instant::now();
@@ -96,9 +105,11 @@ async fn latency(transfers: &Transfers, key: &str) -> Outcome {
 }
 
 async fn throughput(transfers: &Transfers, objects: &Objects) -> Outcome {
+    // A job may need the store's quota right after this.
+    let most_objects = transfers.store.quota().map_or(usize::MAX, |quota| (quota.left / 10).max(1) as usize);
     let mut requests = Vec::new();
     let mut planned = 0;
-    'objects: for (key, meta) in objects {
+    'objects: for (key, meta) in objects.iter().take(most_objects) {
         for start in (0..meta.size).step_by(REQUEST as usize) {
             if planned >= MOST_BYTES {
                 break 'objects;

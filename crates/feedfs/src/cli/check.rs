@@ -21,7 +21,7 @@ const CLEARING: Duration = Duration::from_secs(19);
 
 #[derive(clap::Args)]
 pub struct Check {
-    /// s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or file:///folder
+    /// s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, hf://org/model or file:///folder
     source: Source,
     /// Also try writing, below a new prefix in SOURCE that is removed afterwards
     #[arg(long)]
@@ -48,6 +48,8 @@ fn line(Finding { case, verdict, detail }: &Finding) -> String {
 impl Check {
     pub fn run(self) -> anyhow::Result<()> {
         crate::logging::to_terminal(tracing::level_filters::LevelFilter::WARN);
+        let is_writable = !self.source.scheme.is_immutable();
+        ensure!(is_writable || !self.write, "{} is read-only; leave --write out", self.source);
         let options = self.storage.apply(self.bucket.store()?);
         let mut findings = Vec::new();
         let mut report = |finding: Finding| {
@@ -90,8 +92,9 @@ impl Check {
         };
         say("credentials", Verdict::Ok, connection.origin);
         let region = connection.region.map_or(String::new(), |region| format!(", region {region}"));
+        let commit = connection.commit.map_or(String::new(), |commit| format!(", commit {commit}"));
         match &connected {
-            Ok(_) => say("bucket", Verdict::Ok, format!("{}{region}", connection.url)),
+            Ok(_) => say("bucket", Verdict::Ok, format!("{}{region}{commit}", connection.url)),
             Err(cause) => say("bucket", Verdict::Failed, format!("{}{region}: {cause}", connection.url)),
         }
         if let Some(caveat) = connection.caveat {
@@ -107,7 +110,8 @@ impl Check {
         let mut cases = Cases::new(transfers.clone(), ALL_CASES.saturating_sub(began.elapsed()), report);
         cases.read(&self.source.prefix).await;
         if !self.write {
-            report(Finding { case: "writing", verdict: Verdict::Skipped, detail: "pass --write to try it".into() });
+            let detail = if self.source.scheme.is_immutable() { "it is read-only" } else { "pass --write to try it" };
+            report(Finding { case: "writing", verdict: Verdict::Skipped, detail: detail.into() });
             return Ok(());
         }
         let scratch = Scratch::new(transfers, &self.source.prefix);

@@ -41,7 +41,7 @@ impl FromStr for Typed {
     after_help = "The flags of gcsfuse and Mountpoint, and the -o options of s3fs and fstab, work too."
 )]
 pub struct Mount {
-    /// s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or file:///folder
+    /// s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, hf://org/model or file:///folder
     source: Typed,
     /// The folder to mount on. It is made if it is missing
     dir: PathBuf,

@@ -18,7 +18,7 @@ use crate::settings::{BucketOptions, read_list};
 
 #[derive(clap::Args)]
 pub struct Stage {
-    /// s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or file:///folder
+    /// s3://bucket/prefix, gs://bucket/prefix, az://container/prefix, hf://org/model or file:///folder
     source: Source,
     /// The folder to copy into. It is made if it is missing
     dir: PathBuf,
@@ -61,12 +61,11 @@ impl Stage {
         let is_inside = source.scheme == Scheme::File && existing.starts_with(format!("/{}", source.prefix));
         ensure!(!is_inside, "{} is inside {source}; choose another folder", dir.display());
         let store = feedfs_store::connect(source, &self.bucket.store()?).await;
-        let transfers = Transfers::new(
-            store.with_context(|| format!("cannot read {source}"))?,
-            None,
-            Settings::default().patience,
-            Limits::default(),
-        );
+        let store = store.with_context(|| format!("cannot read {source}"))?;
+        if store.connection().commit.is_some() {
+            eprintln!("reading {}", source.as_pinned_by(store.connection()));
+        }
+        let transfers = Transfers::new(store, None, Settings::default().patience, Limits::default());
         let stage = stage::Stage::open(transfers, &source.prefix, dir, !self.no_checksum, self.dry_run)?;
         let outcome = if self.dry_run {
             stage.rehearse(selection, |wanted| println!("{}", wanted.path.replace(char::is_control, "?"))).await?

@@ -9,7 +9,7 @@ use feedfs_store::{Options, PasswdFile};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Bucket")]
 pub struct BucketOptions {
-    /// The store's address [default: AWS_ENDPOINT_URL for S3, or else the cloud's own]
+    /// The store's address [default: AWS_ENDPOINT_URL for S3, HF_ENDPOINT for the Hub, or else the cloud's own]
     #[arg(long, value_name = "URL")]
     endpoint_url: Option<String>,
     /// Use no credentials, for a public bucket

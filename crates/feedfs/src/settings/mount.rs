@@ -200,6 +200,7 @@ impl MountOptions {
             anyhow::ensure!(!is_half_set, "name the shared cache's bucket with --shared-cache");
             return Ok(None);
         };
+        anyhow::ensure!(!source.scheme.is_immutable(), "{source} is read-only, so it cannot be the shared cache");
         let anonymous = shared_cache_profile.as_deref() == Some("anonymous");
         let (endpoint_url, profile) =
             (shared_cache_endpoint_url.clone(), shared_cache_profile.clone().filter(|_| !anonymous));
@@ -236,6 +237,8 @@ impl MountOptions {
             cache_dirs.push(super::default_cache_folder()?);
         }
         let (include, exclude) = (cache.cache_include.clone(), cache.cache_exclude.clone());
+        let read_only = writing.read_only || source.scheme.is_immutable();
+        let ttl = if source.scheme.is_immutable() { Some(Ttl::FOREVER) } else { cache.ttl };
         Ok(Settings {
             cache_dirs,
             cache_size,
@@ -243,13 +246,13 @@ impl MountOptions {
             cache_file_for_range_read: cache.cache_file_for_range_read,
             cache_filter: CacheFilter { bucket: source.bucket.clone(), include, exclude },
             cache_scope: cache.cache_scope.as_ref().map_or(String::new(), |scope| format!("{scope:?}\n")),
-            ttl: cache.ttl.unwrap_or(defaults.ttl),
-            is_close_to_open: cache.ttl.is_none(),
+            ttl: ttl.unwrap_or(defaults.ttl),
+            is_close_to_open: ttl.is_none(),
             absence_ttl: cache.negative_ttl.map(|ttl| ttl.0),
-            read_only: writing.read_only,
+            read_only,
             may_delete: !writing.no_delete,
             may_overwrite: !writing.no_overwrite,
-            staging_dir: if writing.read_only { PathBuf::new() } else { self.staging_dir()? },
+            staging_dir: if read_only { PathBuf::new() } else { self.staging_dir()? },
             write_back: if writing.write_back.is_empty() { &defaults.write_back } else { &writing.write_back }.clone(),
             ownership: Ownership {
                 uid: self.access.uid.unwrap_or(rustix::process::getuid().as_raw()),

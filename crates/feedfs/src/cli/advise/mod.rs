@@ -12,7 +12,7 @@ use feedfs_bench::advice::{Prediction, Situation};
 use feedfs_core::prices::{AS_OF, Prices};
 use feedfs_core::transfer::Transfers;
 use feedfs_core::{Limits, Settings};
-use feedfs_store::Source;
+use feedfs_store::{Scheme, Source};
 use indicatif::{FormattedDuration, HumanCount};
 use serde::Serialize;
 
@@ -101,6 +101,11 @@ fn quoted(word: &str) -> String {
 
 impl Advise {
     pub fn run(self, matches: &ArgMatches) -> anyhow::Result<()> {
+        ensure!(
+            self.source.scheme != Scheme::Hub,
+            "probing would use up the Hub's limit on requests; mount a repository of large files, and stage one of \
+             many small files"
+        );
         let job_rate = self.samples_per_second / self.samples_per_file;
         ensure!(job_rate > 0.0 && job_rate.is_finite(), "--samples-per-second and --samples-per-file must be above 0");
         ensure!(self.working_set.is_none_or(|size| size.0 != Some(0)), "--working-set must be above 0");

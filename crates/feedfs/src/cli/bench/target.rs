@@ -10,6 +10,7 @@ use feedfs_bench::job::{Job, PageCache};
 use feedfs_bench::ranks::Rank;
 use feedfs_bench::results::{Bucket, Metric, Run};
 use feedfs_bench::workload::Workload;
+use feedfs_store::Source;
 
 use super::{Bench, PageCacheMode};
 use crate::cli::child::OwnMount;
@@ -72,6 +73,12 @@ impl<'a> Target<'a> {
     }
 
     pub fn prepare(&self, workload: &Workload, rank: Rank, control: &Control) -> anyhow::Result<Dataset> {
+        if let Place::Bucket { source, .. } = &self.place
+            && source.parse().is_ok_and(|source: Source| source.scheme.is_immutable())
+        {
+            let only_reads = self.bench.existing && workload.checkpoints.is_none();
+            ensure!(only_reads, "{source} is read-only; pass --existing, with a workload that writes no checkpoints");
+        }
         let (root, _mount) = self.open(&["--cache-size=0", "--ttl=60"])?;
         if self.bench.existing && !workload.only_writes() {
             let mut dataset = Dataset::existing(&root, workload.shape.samples_per_file)?;
