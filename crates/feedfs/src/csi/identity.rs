@@ -10,7 +10,7 @@ use super::orders::Volume;
 use super::volume::Policy;
 
 /// A connection string is not among them, because it can name any endpoint.
-const SECRET_VARIABLES: [&str; 9] = [
+const SECRET_VARIABLES: [&str; 10] = [
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
     "AWS_SESSION_TOKEN",
@@ -20,6 +20,7 @@ const SECRET_VARIABLES: [&str; 9] = [
     "AZURE_TENANT_ID",
     "AZURE_CLIENT_ID",
     "AZURE_CLIENT_SECRET",
+    "HF_TOKEN",
 ];
 const GOOGLE_KEY: &str = "key.json";
 const TOKEN: &str = "token";
@@ -30,14 +31,19 @@ pub fn choose(policy: &Policy, request: &Publish, scheme: Scheme, volume: &mut V
         .variables
         .extend(attribute("storageAccount").map(|account| ("AZURE_STORAGE_ACCOUNT".into(), account.into())));
     let (mut scope, uses_node) = (volume.namespace.clone(), attribute("nodeIdentity") == Some("true"));
+    let is_anonymous = volume.flags.iter().any(|flag| flag == "--no-sign-request");
     if uses_node {
+        ensure!(scheme != Scheme::Hub, "a node has no identity on the Hub; give the volume a Secret with HF_TOKEN");
         ensure!(
             policy.allow_node_identity,
             "the node's identity is off limits unless the chart sets allowNodeIdentity"
         );
     } else if !request.secrets.is_empty() {
         request.secrets.iter().try_for_each(|(name, value)| take_secret(name, value, volume))?;
-    } else if !volume.flags.iter().any(|flag| flag == "--no-sign-request") {
+    } else if scheme == Scheme::Hub && !is_anonymous {
+        // Most repositories are public, and the Hub knows nothing of service accounts.
+        volume.flags.push("--no-sign-request".into());
+    } else if !is_anonymous {
         federate(policy, attribute, scheme, volume)?;
         // The daemon cannot tell one service account's tokens from another's.
         scope += &format!(

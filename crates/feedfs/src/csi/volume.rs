@@ -213,6 +213,23 @@ mod tests {
     }
 
     #[test]
+    fn a_volume_of_the_hub_has_its_secrets_token_or_none() {
+        let name = ("bucketName", "hf://datasets/org/name@refs/pr/1/train");
+        let public = volume(&[name], &[]).unwrap();
+        assert_eq!(public.source, "hf://datasets/org/name@refs/pr/1/train/");
+        assert!(public.flags.contains(&"--no-sign-request".into()) && public.variables.is_empty());
+
+        let private = volume(&[name], &[("HF_TOKEN", "made-up\n")]).unwrap();
+        assert!(!private.flags.contains(&"--no-sign-request".into()));
+        assert_eq!(private.variables["HF_TOKEN"], "made-up");
+
+        assert!(volume(&[name, ("nodeIdentity", "true")], &[]).err().unwrap().contains("Secret with HF_TOKEN"));
+        for variable in ["HF_TOKEN_PATH", "HF_HOME", "HF_ENDPOINT"] {
+            assert!(volume(&[name], &[(variable, "/etc")]).err().unwrap().contains("is not one of"));
+        }
+    }
+
+    #[test]
     fn a_pod_reaches_nothing_of_the_nodes() {
         let cases = [
             (("mountOptions", "cache-dir=/etc"), "may not set cache-dir"),
