@@ -8,7 +8,28 @@ use std::process::Stdio;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::harness::{Daemon, eventually, is_root, names, simulated};
+use crate::harness::{Daemon, Machine, eventually, is_root, names, simulated};
+
+const SOCKET: &str = "kubelet/plugins/csi.feedfs/mounter.sock";
+
+pub fn start_mounter(machine: &Machine) -> Daemon {
+    let home = machine.home.path();
+    let mut command = machine.feedfs("csi --mounter --kubelet-dir kubelet --state-dir");
+    let mounter = Daemon(command.arg(home.join("state")).stderr(Stdio::null()).spawn().unwrap());
+    eventually("it listens", || home.join(SOCKET).exists());
+    mounter
+}
+
+/// For the volume on the machine's folder to mount on.
+pub fn order(machine: &Machine, action: Value) -> Value {
+    let home = machine.home.path();
+    let mut stream = UnixStream::connect(home.join(SOCKET)).unwrap();
+    stream.write_all(json!({"target": home.join("my data"), "action": action}).to_string().as_bytes()).unwrap();
+    stream.shutdown(Shutdown::Write).unwrap();
+    let reply: Value = serde_json::from_reader(stream).unwrap();
+    assert!(reply["Ok"].is_object(), "{reply}");
+    reply["Ok"].clone()
+}
 
 #[test]
 fn a_volume_whose_daemon_died_stays_unhealthy_until_it_is_unpublished() {
@@ -17,19 +38,8 @@ fn a_volume_whose_daemon_died_stays_unhealthy_until_it_is_unpublished() {
     }
     let (sim, machine) = simulated(&["{2}=10"]);
     sim.set_profile(feedfs_sim::Profile::Minimal);
-    let home = machine.home.path();
-    let mut command = machine.feedfs("csi --mounter --kubelet-dir kubelet --state-dir");
-    let mounter = Daemon(command.arg(home.join("state")).stderr(Stdio::null()).spawn().unwrap());
-    let socket = home.join("kubelet/plugins/csi.feedfs/mounter.sock");
-    eventually("it listens", || socket.exists());
-    let ask = |action: Value| {
-        let mut stream = UnixStream::connect(&socket).unwrap();
-        stream.write_all(json!({"target": home.join("my data"), "action": action}).to_string().as_bytes()).unwrap();
-        stream.shutdown(Shutdown::Write).unwrap();
-        let reply: Value = serde_json::from_reader(stream).unwrap();
-        assert!(reply["Ok"].is_object(), "{reply}");
-        reply["Ok"].clone()
-    };
+    let mounter = start_mounter(&machine);
+    let ask = |action| order(&machine, action);
     let publish = |flag: &str| {
         let flags = ["--no-sign-request", "--endpoint-url", &machine.endpoint, flag];
         ask(json!({"Mount": {

@@ -8,6 +8,7 @@ mod credentials;
 mod crowd;
 mod csi;
 mod harness;
+mod hub;
 mod inodes;
 mod kernel;
 mod libraries;

@@ -22,6 +22,10 @@ impl Mock {
             for stream in listener.incoming().flatten() {
                 let (mut reader, mut request) = (BufReader::new(&stream), String::new());
                 while reader.read_line(&mut request).is_ok_and(|length| length > 2) {}
+                // A client may give up before it has asked, as when a second try is overtaken.
+                if request.is_empty() {
+                    continue;
+                }
                 let length = request.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
                 let _ = reader.take(length.unwrap_or(0)).read_to_string(&mut request);
                 let (status, body) = answer(&request);

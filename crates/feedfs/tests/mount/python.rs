@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::harness::{FEEDFS, Machine, is_root, simulated, succeeds, tool};
 
-fn run(machine: &Machine, script: &str) {
+pub fn run(machine: &Machine, script: &str) {
     let here = env!("CARGO_MANIFEST_DIR");
     let path = format!("{}:{}", Path::new(FEEDFS).parent().unwrap().display(), std::env::var("PATH").unwrap());
     let mut python = machine.command(&tool("python/bin/python"));
