@@ -6,6 +6,7 @@ pub mod draft;
 pub mod epoch;
 pub mod follow;
 pub mod kernel_path;
+pub mod layout;
 pub mod lease;
 pub mod links;
 pub mod locks;
