@@ -16,6 +16,8 @@ pub struct Facts {
     pub is_beyond_ram: bool,
     /// All of it, and checked.
     pub is_cached: bool,
+    /// Programs use its pages, which each open and each mapping for direct I/O would drop.
+    pub is_paged: bool,
 }
 
 impl Facts {
@@ -26,6 +28,6 @@ impl Facts {
 
     /// For a file that is not passed through: whether to keep it out of the page cache, where it would be a second copy.
     pub fn suit_direct_io(self, kernel: Kernel) -> bool {
-        kernel.direct_mmap && (self.is_beyond_ram || (self.is_large && !self.is_cached))
+        kernel.direct_mmap && !self.is_paged && (self.is_beyond_ram || (self.is_large && !self.is_cached))
     }
 }

@@ -25,6 +25,7 @@ pub struct Order {
     fetcher_at: usize,
     reads_left: usize,
     window: u64,
+    least_ahead: usize,
 }
 
 impl Order {
@@ -47,7 +48,22 @@ impl Order {
             reader_at: 0,
             fetcher_at: 0,
             window,
+            least_ahead: LEAST_FILES_AHEAD,
         }
+    }
+
+    /// It stays so many files ahead, however large they are.
+    pub fn with_least_ahead(self, least_ahead: usize) -> Self {
+        Self { least_ahead, ..self }
+    }
+
+    pub fn expects(&self, file: usize) -> bool {
+        self.due_at[file] != NEVER
+    }
+
+    /// It was fetched, and has been given up unread.
+    pub fn pass_over(&mut self, file: usize) {
+        self.ledger.set_unread(file, false);
     }
 
     pub fn is_finished(&self) -> bool {
@@ -76,7 +92,7 @@ impl Schedule for Order {
     fn candidate(&mut self) -> Option<usize> {
         self.fetcher_at = self.fetcher_at.max(self.reader_at);
         let ahead = self.bytes_before.get(self.fetcher_at)? - self.bytes_before[self.reader_at];
-        let near = ahead < self.window || self.fetcher_at < self.reader_at + LEAST_FILES_AHEAD;
+        let near = ahead < self.window || self.fetcher_at < self.reader_at + self.least_ahead;
         near.then(|| self.sequence[self.fetcher_at] as usize)
     }
 

@@ -3,7 +3,7 @@
 //! Reads are grouped into streams, because several threads or the faults of a mapping can share a file. A stream earns
 //! a window as long as what it has read, and a new one is expected to run as far as the last few did. So scattered
 //! reads fetch at most three times themselves. The whole file is wanted once it is being read from its start, or once
-//! enough of it has been read anywhere.
+//! enough of it has been read in several places.
 
 use std::ops::Range;
 
@@ -14,13 +14,15 @@ pub const STREAMS: usize = 128;
 /// The kernel's requests arrive a little out of order.
 const SLACK: u64 = 256 * KIB;
 /// Fetches begin and end on disk blocks, which is how their space is counted.
-const ALIGNMENT: u64 = 4 * KIB;
-const FIRST_FETCH: u64 = MIB;
+pub const ALIGNMENT: u64 = 4 * KIB;
+pub const FIRST_FETCH: u64 = MIB;
 /// A first read that is shorter than this is after a header.
 const BULK_READ: u64 = 128 * KIB;
 const BULK_WINDOW: u64 = 8 * MIB;
-/// Reading 1/DENSE of a file is taken to mean that the rest will follow.
+/// Reading 1/DENSE of a file is taken to mean that the rest will follow, unless it is in too few places, as a rank's own
+/// slice and its header are.
 const DENSE: u64 = 64;
+const DENSE_PLACES: u64 = 4;
 /// Bytes that may be fetched for each byte read, once the whole file is wanted.
 const FILL_RATIO: u64 = 64;
 
@@ -51,6 +53,9 @@ pub struct Readahead {
     /// The latest is last.
     streams: Vec<Range<u64>>,
     served: u64,
+    /// Reads that began a stream, and whether the latest did.
+    jumps: u64,
+    has_jumped: bool,
     whole: bool,
     began_in_bulk: bool,
     /// The files before it were read through.
@@ -70,7 +75,16 @@ fn is_long(stream: &Range<u64>) -> bool {
 
 impl Readahead {
     pub fn new(size: u64) -> Self {
-        Self { size, streams: Vec::new(), served: 0, whole: false, began_in_bulk: false, is_habit: false }
+        Self {
+            size,
+            streams: Vec::new(),
+            served: 0,
+            jumps: 0,
+            has_jumped: false,
+            whole: false,
+            began_in_bulk: false,
+            is_habit: false,
+        }
     }
 
     pub fn served(&self) -> u64 {
@@ -80,6 +94,14 @@ impl Readahead {
     /// Whether the latest read was part of one.
     pub fn is_in_long_run(&self) -> bool {
         self.streams.last().is_some_and(is_long)
+    }
+
+    pub fn has_jumped(&self) -> bool {
+        self.has_jumped
+    }
+
+    pub fn has_long_runs(&self) -> bool {
+        self.served / self.jumps.max(1) >= FIRST_FETCH
     }
 
     /// How much of the file may be fetched in all, wherever the reader is.
@@ -109,7 +131,10 @@ impl Readahead {
         let stream = stream.map_or(read.clone(), |old| old.start.min(read.start)..old.end.max(read.end));
         let run = (stream.end - stream.start).min(self.served);
         let usual_run = self.streams.iter().rev().take(2).map(|other| other.end - other.start).min().unwrap_or(0);
-        self.whole |= (stream.start == 0 && run > FIRST_FETCH) || self.served > FIRST_FETCH.max(self.size / DENSE);
+        self.has_jumped = !goes_on;
+        self.jumps += u64::from(self.has_jumped);
+        let is_dense = self.served > FIRST_FETCH.max(self.size / DENSE) && self.jumps >= DENSE_PLACES;
+        self.whole |= (stream.start == 0 && run > FIRST_FETCH) || is_dense || self.served >= self.size / 2;
 
         let window = match run {
             _ if self.whole && run > FIRST_FETCH.max(usual_run) => (4 * run).max(BULK_WINDOW),
@@ -229,6 +254,14 @@ mod tests {
         let mut file = Readahead::new(SIZE);
         scatter(&mut file, 40, 1, MIB);
         assert!(file.fill_allowance() >= SIZE);
+    }
+
+    #[test]
+    fn one_slice_does_not() {
+        let mut file = Readahead::new(SIZE);
+        file.read(&(0..512), u64::MAX);
+        scatter(&mut file, 1, SIZE / 8 / MIB, MIB);
+        assert_eq!(file.fill_allowance(), 0);
     }
 
     #[test]
