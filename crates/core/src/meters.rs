@@ -110,6 +110,7 @@ impl Drop for Waiting<'_> {
 pub struct Demand {
     pub reads: Counter,
     pub bytes: Counter,
+    pub oversized_reads: Counter,
     pub for_bytes: Waits,
     pub for_names: Waits,
     pub for_writes: Waits,

@@ -11,6 +11,8 @@ pub struct Status {
     /// The reads that reached the daemon. Those that the kernel serves by itself are not seen.
     pub reads: u64,
     pub read_bytes: u64,
+    /// Those of the reads whose file the cache cannot hold.
+    pub oversized_reads: u64,
     pub waits_for_bytes: Waits,
     pub waits_for_names: Waits,
     pub waits_for_writes: Waits,

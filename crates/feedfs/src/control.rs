@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use feedfs_core::Kept;
 use feedfs_core::filter::{Filter, Rule};
-use feedfs_core::fs::{Ino, Publication};
+use feedfs_core::fs::{Expected, Fs, Ino, Publication};
 use feedfs_core::prefetch::Progress;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
@@ -34,6 +34,7 @@ const REPORT_EVERY: Duration = Duration::from_millis(100);
 pub enum Request {
     Warm { paths: Vec<String>, rules: Vec<Rule> },
     Order { paths: Vec<String> },
+    Ranges(Vec<Expected>),
     Drain,
     Status,
     ListKept,
@@ -121,12 +122,15 @@ async fn carry_out(monitor: &Monitor, line: String, report: &watch::Sender<Optio
         Request::PublishKept { id, how } => return Ok(Reply::Published(fs.publish_kept(&id, how).await?)),
         Request::DiscardKept { id } => fs.discard_kept(&id).await.map(|()| Progress::default())?,
         Request::Drain => Progress { failures: fs.drain().await, ..Progress::default() },
-        Request::Order { paths } => {
-            let files = paths.len() as u64;
-            let failures = fs.announce(Ino::ROOT, paths).await;
-            Progress { files, files_done: files - failures.len() as u64, failures, ..Progress::default() }
-        }
+        Request::Order { paths } => announce(fs, paths.into_iter().map(Expected::from).collect()).await?,
+        Request::Ranges(order) => announce(fs, order).await?,
     }))
+}
+
+async fn announce(fs: &Fs, order: Vec<Expected>) -> anyhow::Result<Progress> {
+    let files = order.len() as u64;
+    let failures = fs.announce(Ino::ROOT, order).await?;
+    Ok(Progress { files, files_done: files - failures.len() as u64, failures, ..Progress::default() })
 }
 
 pub struct Client(BufReader<UnixStream>);

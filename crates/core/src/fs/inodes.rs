@@ -11,6 +11,7 @@ use std::time::SystemTime;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 
+use super::paging::Paging;
 use super::passthrough::Passed;
 use crate::namespace::{self, BLOCK_FILES, Entry, File, Ino};
 use crate::policy::draft::OpenId;
@@ -44,7 +45,7 @@ struct Block {
 }
 
 /// How the kernel reads an inode. It fails an open that mixes passthrough with anything else, so the first open
-/// chooses for all that overlap it.
+/// chooses for all that overlap it. Only direct I/O may give way, to the page cache.
 #[derive(Clone, Default)]
 pub enum Mode {
     #[default]
@@ -70,6 +71,7 @@ pub struct Open {
     /// Its object is being deleted or replaced. An open that began now could not be promised its bytes.
     is_doomed: bool,
     pub follower: Follower,
+    pub paging: Paging,
 }
 
 impl Open {
@@ -263,6 +265,9 @@ impl Inodes {
             };
             open.follower = Follower::opened(Time::now());
         }
+        if matches!(open.mode, Mode::Direct) && file.is_paged() && open.writers.is_empty() && open.draft.is_none() {
+            open.mode = Mode::Cached;
+        }
         open.readers += 1;
         Admission::Admitted(open.mode.clone())
     }
@@ -285,6 +290,10 @@ impl Inodes {
         match writer {
             Some(id) => open.writers.retain(|(own, _)| *own != id),
             None => open.readers = open.readers.saturating_sub(1),
+        }
+        // The one that is left is the pager's.
+        if open.readers <= 1 && matches!(open.paging, Paging::Running { .. }) {
+            open.paging = Paging::Over;
         }
         table.tidy(ino)
     }

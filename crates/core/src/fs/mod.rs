@@ -9,6 +9,7 @@ mod locking;
 mod lookup;
 mod names;
 mod open;
+mod paging;
 mod passthrough;
 mod paths;
 mod reading;
@@ -32,7 +33,9 @@ pub use attributes::{Attributes, Kind, Maker, NewAttributes, Node};
 pub use kept::Publication;
 pub use lookup::{Found, LONGEST_NEW_NAME, Page};
 pub use open::{Opened, Opening, Replacement};
+pub use paging::{PageIn, Route};
 pub use passthrough::Backing;
+pub use paths::Expected;
 pub use report::Wait;
 pub use writing::{Intent, Origin};
 
@@ -57,13 +60,14 @@ use crate::transfer::tier::Tier;
 use crate::write::{Draft, Writer};
 use crate::{Error, Result, Settings, Time};
 
-/// Something that the kernel should forget.
+/// Something that the kernel should forget, or fetch.
 pub enum Notice {
     /// Names in a folder. The kernel takes the folder's lock for this, which a call that is under way may hold.
     Names(Ino, Box<dyn Iterator<Item = String> + Send>),
     Attributes(Ino),
     /// A file's attributes and pages. The sender is dropped when they are gone, which may wait for reads of the file.
     Contents(Ino, oneshot::Sender<()>),
+    PageIn(PageIn),
 }
 
 /// It is called under locks, and so must not wait.

@@ -178,7 +178,8 @@ impl Fs {
 
     fn choose_mode(&self, file: &File, register: impl FnOnce(BorrowedFd) -> io::Result<Backing>) -> Mode {
         let is_beyond_ram = self.census.exceeds_ram(&self.settings);
-        let mut facts = Facts { is_large: file.size() > SMALL_FILE, is_beyond_ram, is_cached: false };
+        let mut facts =
+            Facts { is_large: file.size() > SMALL_FILE, is_beyond_ram, is_cached: false, is_paged: file.is_paged() };
         if facts.suit_passthrough()
             && let Some(blob) = self.reader.verified_blob(file)
         {

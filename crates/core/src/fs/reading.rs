@@ -7,25 +7,27 @@ use bytes::Bytes;
 use feedfs_store::Meta;
 
 use super::attributes::Attributes;
-use super::{Fs, Notice};
+use super::inodes::Mode;
+use super::{Fs, Notice, Route};
 use crate::namespace::{File, Ino};
 use crate::policy::draft::OpenId;
 use crate::policy::follow::WATCH_STEP;
 use crate::policy::write_id::{self, Lineage};
-use crate::{Error, Result, Time, Ttl};
+use crate::read::Signs;
+use crate::{Error, Result, SMALL_FILE, Time, Ttl};
 
 /// How often one read follows its file to a new version before it gives up.
 const MOST_VERSIONS: usize = 16;
 
 impl Fs {
-    pub async fn read(self: &Arc<Self>, ino: Ino, range: Range<u64>) -> Result<Vec<Bytes>> {
+    pub async fn read(self: &Arc<Self>, ino: Ino, range: Range<u64>, route: Route) -> Result<Vec<Bytes>> {
         self.demand.reads.add(1);
         for _ in 0..MOST_VERSIONS {
             let file = self.file(ino)?;
             let had_draft = self.inodes.draft(ino);
             let outcome = match &had_draft {
                 Some(draft) => draft.read(range.clone()).await,
-                None => self.read_stored(&file, range.clone()).await,
+                None => self.read_stored(&file, range.clone(), route).await,
             };
             if !matches!(outcome, Err(Error::Stale)) {
                 return outcome
@@ -43,12 +45,18 @@ impl Fs {
         Err(Error::Stale)
     }
 
-    async fn read_stored(self: &Arc<Self>, file: &File, range: Range<u64>) -> Result<Vec<Bytes>> {
+    async fn read_stored(self: &Arc<Self>, file: &File, range: Range<u64>, route: Route) -> Result<Vec<Bytes>> {
         let ino = file.ino();
         if range.start >= file.size() {
             self.poll(ino);
         }
-        let shared = self.inodes.with_open(ino, |open| open.handle.clone());
+        let is_large = file.size() > SMALL_FILE;
+        let shared = self.inodes.with_open(ino, |open| {
+            if is_large && route == Route::PageCache && matches!(open.mode, Mode::Direct) {
+                file.set_paged();
+            }
+            open.handle.clone()
+        });
         let handle = match shared {
             Some(Some(handle)) if handle.opened_as.is(file) => handle,
             Some(_) => {
@@ -59,12 +67,31 @@ impl Fs {
             None => Arc::new(self.reader.open(file, false)),
         };
         let parts = handle.read(range.clone()).await?;
+        if is_large {
+            self.look_beyond(file, handle.signs(), &range, route);
+        }
         if handle.is_consumed_by(&range)
             && self.inodes.with_open(ino, |open| std::mem::replace(&mut open.is_reported, true)) != Some(true)
         {
             self.consumed(file.clone(), false);
         }
         Ok(parts)
+    }
+
+    /// Acts on what a read of a large file has shown.
+    fn look_beyond(&self, file: &File, signs: Signs, read: &Range<u64>, route: Route) {
+        if route == Route::PageCache {
+            self.consider_paging_in(file, &signs, read.end);
+        }
+        if signs.is_announced {
+            self.prefetcher.read_range(file.ino(), read.clone());
+        }
+        if !signs.fits_cache {
+            self.demand.oversized_reads.add(1);
+        }
+        if let Some(news) = signs.news {
+            self.prefetcher.follow(file.clone(), news);
+        }
     }
 
     pub fn release(self: &Arc<Self>, ino: Ino) {

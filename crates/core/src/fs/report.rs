@@ -51,6 +51,7 @@ impl Fs {
             is_fetching,
             reads: self.demand.reads.get(),
             read_bytes: self.demand.bytes.get(),
+            oversized_reads: self.demand.oversized_reads.get(),
             waits_for_bytes: self.demand.for_bytes.status(),
             waits_for_names: self.demand.for_names.status(),
             waits_for_writes: self.demand.for_writes.status(),

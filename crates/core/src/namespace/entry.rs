@@ -37,6 +37,8 @@ const FORGOTTEN: u16 = 64;
 const CHANGED: u16 = 128;
 /// It took the place of another version while its name was in use, so it is likely to be replaced too.
 const VOLATILE: u16 = 256;
+/// Although it was opened for direct I/O, some of it has been read into the page cache, as by a mapping.
+const PAGED: u16 = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ino(pub u64);
@@ -278,6 +280,14 @@ impl File {
 
     pub(super) fn set_volatile(&self, is_volatile: bool) {
         self.set(VOLATILE, is_volatile);
+    }
+
+    pub fn is_paged(&self) -> bool {
+        self.has(PAGED)
+    }
+
+    pub fn set_paged(&self) {
+        self.set(PAGED, true);
     }
 
     pub fn is_forgotten(&self) -> bool {

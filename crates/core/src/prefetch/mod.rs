@@ -9,8 +9,11 @@ mod foreseen;
 mod guesser;
 mod order;
 mod planner;
+mod siblings;
 mod warm;
+mod windows;
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,10 +23,12 @@ use tokio::sync::{Notify, oneshot};
 
 pub use warm::Progress;
 pub(crate) use warm::warm;
+pub(crate) use windows::{MOST_WINDOWS, count_windows};
 
 use self::planner::Planner;
-use crate::namespace::{File, Namespace};
-use crate::read::Reader;
+use self::siblings::Siblings;
+use crate::namespace::{File, Ino, Namespace};
+use crate::read::{News, Reader};
 use crate::threads::is_single_threaded;
 use crate::{Settings, Time, status};
 
@@ -36,7 +41,11 @@ enum Event {
         file: File,
         from_ram: bool,
     },
+    /// Of a file whose ranges have been announced.
+    RangeRead(Ino, Range<u64>),
     Order(Vec<File>),
+    Ranges(Vec<(File, Range<u64>)>),
+    Shards(Vec<File>),
     Report(oneshot::Sender<(status::Prefetch, bool)>),
     Stop,
 }
@@ -49,13 +58,29 @@ struct Inbox {
     wakes_task: Notify,
 }
 
+impl Inbox {
+    fn send(&self, event: Event) {
+        let mut events = self.events.lock();
+        events.push(event);
+        // Only an empty inbox is waited on.
+        if events.len() == 1 {
+            self.wakes_thread.notify_one();
+            self.wakes_task.notify_one();
+        }
+    }
+}
+
 pub struct Prefetcher {
     inbox: Arc<Inbox>,
+    /// None if nothing is to be guessed. Each task that follows a layout holds a clone.
+    siblings: Option<Arc<Siblings>>,
 }
 
 impl Prefetcher {
     pub(crate) fn start(namespace: Arc<Namespace>, reader: Arc<Reader>, settings: &Settings) -> std::io::Result<Self> {
         let inbox = Arc::new(Inbox::default());
+        let is_guessing = settings.prefetch && reader.cache.capacity() > 0;
+        let siblings = is_guessing.then(|| Siblings::new(namespace.clone(), reader.clone()));
         let settings = settings.clone();
         let receiver = inbox.clone();
         let new_worker = move || Worker {
@@ -66,7 +91,7 @@ impl Prefetcher {
         };
         if is_single_threaded() {
             tokio::spawn(new_worker().run_as_task());
-            return Ok(Self { inbox });
+            return Ok(Self { inbox, siblings });
         }
         let runtime = tokio::runtime::Handle::current();
         std::thread::Builder::new().name("prefetch".into()).spawn(move || {
@@ -74,39 +99,52 @@ impl Prefetcher {
             // After a panic it starts afresh, since the cache's upkeep and every status wait for this thread.
             while catch_unwind(AssertUnwindSafe(|| new_worker().run_on_thread())).is_err() {}
         })?;
-        Ok(Self { inbox })
-    }
-
-    fn send(&self, event: Event) {
-        let mut events = self.inbox.events.lock();
-        events.push(event);
-        // Only an empty inbox is waited on.
-        if events.len() == 1 {
-            self.inbox.wakes_thread.notify_one();
-            self.inbox.wakes_task.notify_one();
-        }
+        Ok(Self { inbox, siblings })
     }
 
     pub(crate) fn read(&self, file: File, from_ram: bool) {
-        self.send(Event::Read { file, from_ram });
+        self.inbox.send(Event::Read { file, from_ram });
     }
 
     /// Also whether it has more to start, once it has taken in every read so far.
     pub(crate) async fn status(&self) -> (status::Prefetch, bool) {
+        let is_following = self.siblings.as_ref().is_some_and(|siblings| Arc::strong_count(siblings) > 1);
         let (asker, answer) = oneshot::channel();
-        self.send(Event::Report(asker));
-        answer.await.unwrap_or_default()
+        self.inbox.send(Event::Report(asker));
+        let (status, is_busy) = answer.await.unwrap_or_default();
+        (status, is_busy || is_following)
     }
 
     /// These files will be read next, in this order.
     pub fn expect(&self, files: Vec<File>) {
-        self.send(Event::Order(files));
+        self.inbox.send(Event::Order(files));
+    }
+
+    /// The same for ranges, each of which lies within its file.
+    pub(crate) fn expect_ranges(&self, ranges: Vec<(File, Range<u64>)>) {
+        self.inbox.send(Event::Ranges(ranges));
+    }
+
+    pub(crate) fn read_range(&self, ino: Ino, read: Range<u64>) {
+        self.inbox.send(Event::RangeRead(ino, read));
+    }
+
+    /// Fetches from the other files that this one's layout points to.
+    pub(crate) fn follow(&self, file: File, news: News) {
+        let Some(siblings) = self.siblings.clone() else { return };
+        let inbox = self.inbox.clone();
+        tokio::spawn(async move {
+            match news {
+                News::Model => inbox.send(Event::Shards(siblings.shards(&file).await)),
+                News::Columns(columns) => siblings.follow_columns(&file, columns).await,
+            }
+        });
     }
 }
 
 impl Drop for Prefetcher {
     fn drop(&mut self) {
-        self.send(Event::Stop);
+        self.inbox.send(Event::Stop);
     }
 }
 
@@ -132,6 +170,9 @@ impl Worker {
             match event {
                 Event::Read { file, from_ram } => self.planner.read(file, from_ram),
                 Event::Order(files) => self.planner.expect(files),
+                Event::RangeRead(ino, read) => self.planner.read_range(ino, &read),
+                Event::Ranges(ranges) => self.planner.expect_ranges(ranges),
+                Event::Shards(shards) => self.planner.expect_shards(shards),
                 Event::Report(asker) => askers.push(asker),
                 Event::Stop => return Pace::Stopped,
             }

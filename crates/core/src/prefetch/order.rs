@@ -13,6 +13,8 @@ use crate::transfer::Priority;
 use crate::{MIB, Time};
 
 const LONGEST_WINDOW: u64 = 4096 * MIB;
+/// With the one that is being read.
+const SHARDS_AHEAD: usize = 2;
 
 /// How many bytes to stay ahead of a reader whose order is known.
 pub fn window(reader: &Reader) -> u64 {
@@ -41,6 +43,16 @@ impl Announced {
         let sequence = listed.into_iter().filter(|file| file.size() > 0).map(index).collect();
         let order = Order::new(sequence, files.iter().map(File::size).collect(), window(reader));
         Self { files, indexes, order, began, last_read: began }
+    }
+
+    /// The shards of a model, of which the first is being read. That is only a guess, so it stays closer.
+    pub fn of_shards(shards: Vec<File>, reader: &Reader) -> Self {
+        let announced = Self::new(shards, reader);
+        Self { order: announced.order.with_least_ahead(SHARDS_AHEAD), ..announced }
+    }
+
+    pub fn expects(&self, file: &File) -> bool {
+        self.indexes.get(&file.ino()).is_some_and(|index| self.order.expects(*index as usize))
     }
 
     /// Returns whether this order was waiting for the read.

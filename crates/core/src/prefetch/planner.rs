@@ -1,6 +1,7 @@
 //! Gives each read to the order or the dataset that it belongs to, and lets them take turns at fetching.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use super::driver::Step;
 use super::foreseen::Foreseen;
 use super::guesser::Guesser;
 use super::order::Announced;
+use super::windows::Windows;
 use crate::cache::Room;
 use crate::namespace::{File, Folder, Ino, Namespace};
 use crate::policy::detect::{Detector, Found};
@@ -22,6 +24,9 @@ const REMEMBERED_READS: usize = 256;
 const FORGET_AFTER: Duration = Duration::from_secs(1800);
 const MOST_FORESEEN: usize = 32;
 const MOST_ORDERS: usize = 256;
+const MOST_RANGE_ORDERS: usize = 32;
+/// The last ranges of an order wait this long in memory.
+const LAST_RANGES_STAY: Duration = Duration::from_secs(120);
 /// Files that are named like a rank's part of a checkpoint are a dataset all the same, once so many have been read.
 const MOST_SHARDS: u32 = 256;
 const SHARD_PAUSE: Duration = Duration::from_secs(60);
@@ -37,6 +42,7 @@ pub struct Planner {
     datasets: BTreeMap<Ino, Dataset>,
     /// The latest first.
     orders: VecDeque<Announced>,
+    windows: VecDeque<Windows>,
     guesser: Guesser,
     foreseen: Vec<Foreseen>,
     /// How many such files have been read without a long pause, and when the last was.
@@ -56,6 +62,7 @@ impl Planner {
             candidates: Vec::new(),
             datasets: BTreeMap::new(),
             orders: VecDeque::new(),
+            windows: VecDeque::new(),
             guesser: Guesser::default(),
             foreseen: Vec::new(),
             shards: (0, Time::NEVER),
@@ -70,6 +77,24 @@ impl Planner {
         self.orders.push_front(Announced::new(files, &self.reader));
     }
 
+    pub fn expect_ranges(&mut self, ranges: Vec<(File, Range<u64>)>) {
+        self.windows.truncate(MOST_RANGE_ORDERS - 1);
+        self.windows.push_front(Windows::new(ranges, &self.reader));
+    }
+
+    /// The first is being loaded.
+    pub fn expect_shards(&mut self, shards: Vec<File>) {
+        let [loading, next, ..] = &shards[..] else { return };
+        if !self.orders.iter().any(|order| order.expects(loading) || order.expects(next)) {
+            self.orders.truncate(MOST_ORDERS - 1);
+            self.orders.push_front(Announced::of_shards(shards, &self.reader));
+        }
+    }
+
+    pub fn read_range(&mut self, ino: Ino, read: &Range<u64>) {
+        self.windows.iter_mut().for_each(|windows| windows.read(ino, read));
+    }
+
     pub fn status(&self) -> status::Prefetch {
         let root = &self.namespace.root.prefix;
         let is_foreseen = |dataset: &Dataset| self.foreseen.iter().any(|foreseen| foreseen.covers(&dataset.root));
@@ -77,13 +102,15 @@ impl Planner {
             self.datasets.values().filter(|dataset| !is_foreseen(dataset)).map(|dataset| dataset.status(root));
         let mut datasets: Vec<_> = guessed.chain(self.foreseen.iter().map(|foreseen| foreseen.status(root))).collect();
         datasets.sort_by(|a, b| a.path.cmp(&b.path));
-        status::Prefetch { datasets, orders: self.orders.len() as u64, unread_bytes: self.unread_bytes() }
+        let orders = (self.orders.len() + self.windows.len()) as u64;
+        status::Prefetch { datasets, orders, unread_bytes: self.unread_bytes() }
     }
 
     fn unread_bytes(&self) -> u64 {
         let announced: u64 = self.orders.iter().map(Announced::unread_bytes).sum();
         let foreseen: u64 = self.foreseen.iter().map(Foreseen::unread_bytes).sum();
-        announced + foreseen + self.datasets.values().map(Dataset::unread_bytes).sum::<u64>()
+        let ranges: u64 = self.windows.iter().map(Windows::unread_bytes).sum();
+        announced + ranges + foreseen + self.datasets.values().map(Dataset::unread_bytes).sum::<u64>()
     }
 
     /// Other machines load the other shards, so fetching those would be pure cost.
@@ -200,6 +227,14 @@ impl Planner {
         }
         self.drop_datasets(|dataset| dataset.last_read.elapsed() > FORGET_AFTER);
         self.orders.retain(|order| !order.is_finished() && order.last_read.elapsed() < FORGET_AFTER);
+        self.windows.retain(|windows| {
+            let patience = if windows.is_fetched() { LAST_RANGES_STAY } else { FORGET_AFTER };
+            !windows.is_finished() && windows.last_read.elapsed() < patience
+        });
+        for at in 0..self.windows.len() {
+            let allowance = self.limit.saturating_sub(self.unread_bytes());
+            self.windows[at].step(&self.reader, allowance);
+        }
         for dataset in self.datasets.values().filter(|_| self.protects) {
             self.reader.set_room(dataset.root.ino, Some(Room(dataset.plan.horizon())));
         }

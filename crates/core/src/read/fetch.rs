@@ -11,6 +11,7 @@ use super::Object;
 use super::object::{Caching, State};
 use super::pieces::Place;
 use super::storing::Errand;
+use crate::policy::guide::Plan;
 use crate::policy::readahead::{Advice, STREAMS};
 use crate::threads::on_disk_thread;
 use crate::transfer::{PIECE, Permit, Priority};
@@ -53,59 +54,67 @@ impl Drop for Claim {
 }
 
 impl Object {
-    /// Starts whatever this read calls for.
-    pub(super) fn plan(self: &Arc<Self>, read: &Range<u64>) {
+    /// Starts whatever a read of a large file calls for. Returns whether it follows no other, and was not foreseen.
+    pub(super) fn plan(self: &Arc<Self>, read: &Range<u64>) -> bool {
         let state = &mut *self.state.lock();
         self.load(state);
-        if self.is_small() {
-            return;
-        }
         self.reconsider_caching(state);
-        if std::mem::take(&mut state.is_guess) {
+        state.is_guess = false;
+        if std::mem::take(&mut state.is_pump_humble) {
             self.confirmed.notify_one();
         }
         let reader = &self.reader;
-        if state.readahead.served() == 0 {
-            state.readahead.is_habit = reader.habit.lock().reads_through();
+        if state.guide.streams.served() == 0 {
+            state.guide.streams.is_habit = reader.habit.lock().reads_through();
         }
         let room = if state.caching == Caching::Whole { reader.longest_window() } else { self.reach(state) };
-        let Advice { now, soon } = state.readahead.read(read, room.min(reader.ahead_limit));
+        let reach = self.reach(state).min(reader.ahead_limit);
+        let Plan { advice: Advice { now, soon }, parts } = state.guide.read(read, room.min(reader.ahead_limit), reach);
         if state.pieces.is_all_on_disk(self.meta.size) {
-            return self.set_streaming(state, false);
+            self.set_streaming(state, false);
+            return false;
         }
-        if soon.end - soon.start > PIECE {
+        if soon.end - soon.start > PIECE || parts.len() > 1 {
             self.set_streaming(state, true);
         }
-        if !reader.cache.can_hold(self.id, self.meta.size) && state.readahead.served() > reader.cache.capacity() / 2 {
+        if !reader.cache.can_hold(self.id, self.meta.size) && state.guide.streams.served() > reader.cache.capacity() / 2
+        {
             // The rest would push everything else out of the cache, and then not fit.
             state.caching = Caching::Off;
         }
         state.wanted_whole |= reader.whole_files && reader.cache.can_hold(self.id, self.meta.size);
-        if state.pieces.first_gap(read).is_some() {
+        let is_missing = state.pieces.first_gap(read).is_some();
+        if is_missing {
             state.fill_from = read.end;
             self.demand(state, &now);
         }
         state.soon.retain(|earlier| earlier.end < soon.start || soon.end < earlier.start);
         state.soon.truncate(STREAMS - 1);
         state.soon.push_front(soon);
+        if !parts.is_empty() {
+            state.parts = parts.into();
+        }
         self.start_pump(state);
+        is_missing && state.guide.streams.has_jumped()
     }
 
     pub(super) fn demand(self: &Arc<Self>, state: &mut State, range: &Range<u64>) {
         let range = if self.is_small() { &(0..self.meta.size) } else { range };
         while let Some(gap) = state.pieces.first_gap(range) {
-            let claim = self.claim(state, gap);
+            // A long header or footer comes over several connections.
+            let end = if self.is_small() { gap.end } else { gap.end.min(gap.start + 2 * PIECE) };
+            let claim = self.claim(state, gap.start..end);
             tokio::spawn(async move {
                 let object = &claim.object;
                 let permit = object.reader.transfers.admit(Priority::Demand, request_memory(object.meta.size)).await;
-                claim.fetch(permit, Errand { is_demand: true, has_room: false }).await;
+                claim.fetch(permit, Errand { is_awaited: true, has_room: false }).await;
             });
         }
     }
 
     /// Fetches the whole file, for which space has been reserved. Returns whether all of its requests have begun.
     pub(super) fn fill(self: &Arc<Self>, first: Permit) -> bool {
-        let errand = Errand { is_demand: false, has_room: true };
+        let errand = Errand { is_awaited: false, has_room: true };
         let state = &mut *self.state.lock();
         if self.is_small() {
             if let Some(gap) = state.pieces.first_gap(&(0..self.meta.size)) {
@@ -138,7 +147,7 @@ impl Object {
         Claim { object: self.clone(), range, failure, _fetching: self.reader.fetching.clone() }
     }
 
-    fn start_pump(self: &Arc<Self>, state: &mut State) {
+    pub(super) fn start_pump(self: &Arc<Self>, state: &mut State) {
         if !state.pumping && self.next_ahead(state).is_some() {
             (state.pumping, state.failure) = (true, None);
             let (pump, fetching) = (self.clone().pump(), self.reader.fetching.clone());
@@ -151,9 +160,16 @@ impl Object {
 
     /// The next range to fetch before it is asked for.
     fn next_ahead(&self, state: &mut State) -> Option<Range<u64>> {
-        let (size, served) = (self.meta.size, state.readahead.served());
+        let (size, served) = (self.meta.size, state.guide.streams.served());
         if self.file.is_gone() {
             return None;
+        }
+        while let Some(part) = state.parts.front() {
+            if let Some(gap) = state.pieces.first_gap(part) {
+                let length = request_length(state.fetched.saturating_sub(served));
+                return Some(gap.start..gap.end.min(gap.start + length));
+            }
+            state.parts.pop_front();
         }
         let mut nearest: Option<(u64, Range<u64>)> = None;
         let furthest = if state.caching == Caching::Whole { u64::MAX } else { self.reach(state) };
@@ -170,10 +186,8 @@ impl Object {
         if let Some((_, range)) = nearest {
             return Some(range);
         }
-        // A file that was mostly read is finished after it is closed, so that the next open finds it whole.
-        let earned = state.fetched < state.readahead.fill_allowance()
+        let earned = state.fetched < state.guide.fill_allowance(state.handles > 0)
             && state.fetched < served.saturating_add(self.reader.ahead_limit)
-            && (state.handles > 0 || served >= size / 2)
             && self.reader.cache.can_hold(self.id, size);
         if state.caching != Caching::Whole || !(state.wanted_whole || earned) {
             return None;
@@ -190,12 +204,17 @@ impl Object {
 
     /// Returns None if it is time to look at what is wanted again.
     async fn admit_ahead(&self) -> Option<Permit> {
-        let priority = match &*self.state.lock() {
-            State { is_guess: true, .. } => Priority::Speculative,
-            State { handles: 0, .. } => Priority::Planned,
-            _ => Priority::Ahead,
+        let priority = {
+            let state = &mut *self.state.lock();
+            let priority = match state {
+                State { is_guess: true, .. } => Priority::Speculative,
+                State { handles: 0, .. } => Priority::Planned,
+                _ => Priority::Ahead,
+            };
+            state.is_pump_humble = priority != Priority::Ahead;
+            priority
         };
-        // On a full link a guess waits for long, and its reader must not wait with it.
+        // On a full link, or at a store's limit, those wait for long. A reader that comes must not wait with them.
         tokio::select! {
             biased;
             permit = self.reader.transfers.admit(priority, PIECE) => Some(permit),
@@ -214,12 +233,20 @@ impl Object {
             state.pumping = false;
             return Step::End;
         };
+        if !state.parts.is_empty() {
+            let is_awaited = state.handles > 0 || state.guide.is_announced();
+            return Step::Fetch(self.claim(state, range), Errand { is_awaited, has_room: false });
+        }
         if self.must_wait_for_disk(state, &range) {
             return Step::Wait;
         }
         let is_in_memory = state.caching != Caching::Whole || self.is_near(state, &range);
         let claim = self.claim(state, range);
-        if is_in_memory { Step::Fetch(claim) } else { Step::Reserve(claim) }
+        if is_in_memory {
+            Step::Fetch(claim, Errand { is_awaited: false, has_room: false })
+        } else {
+            Step::Reserve(claim)
+        }
     }
 
     async fn pump(self: Arc<Self>) {
@@ -231,12 +258,12 @@ impl Object {
                     drop(permit);
                     tokio::time::sleep(DISK_POLL).await;
                 }
-                Step::Fetch(claim) => {
-                    tokio::spawn(claim.fetch(permit, Errand { is_demand: false, has_room: false }));
+                Step::Fetch(claim, errand) => {
+                    tokio::spawn(claim.fetch(permit, errand));
                 }
                 Step::Reserve(claim) => {
                     if self.reserve_ahead(claim.range.end - claim.range.start).await {
-                        tokio::spawn(claim.fetch(permit, Errand { is_demand: false, has_room: true }));
+                        tokio::spawn(claim.fetch(permit, Errand { is_awaited: false, has_room: true }));
                     } else {
                         self.state.lock().caching = Caching::Off;
                     }
@@ -258,7 +285,7 @@ enum Step {
     End,
     /// For the disk.
     Wait,
-    Fetch(Claim),
+    Fetch(Claim, Errand),
     /// Memory could not hold it until it is read, so the cache must have room first.
     Reserve(Claim),
 }

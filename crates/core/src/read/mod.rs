@@ -6,6 +6,7 @@ mod object;
 mod pieces;
 mod sharing;
 mod storing;
+mod studying;
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Deref;
@@ -16,6 +17,7 @@ use parking_lot::{Mutex, RwLock};
 
 pub use fetch::{DISK_POLL, request_memory};
 pub use object::Object;
+pub use studying::{News, READ_AROUND, Signs};
 
 use self::memory::Memory;
 use self::object::Caching;
@@ -102,7 +104,7 @@ impl Reader {
         self.cache.id(&file.key(), &file.meta())
     }
 
-    fn object(self: &Arc<Self>, file: &File) -> Arc<Object> {
+    pub fn object(self: &Arc<Self>, file: &File) -> Arc<Object> {
         let (key, meta) = (file.key(), file.meta());
         let id = self.cache.id(&key, &meta);
         let mut objects = self.objects.lock();
@@ -241,13 +243,16 @@ impl Drop for Handle {
         state.handles -= 1;
         if state.handles == 0 {
             self.set_streaming(&mut state, false);
+            if !state.guide.is_announced() {
+                state.parts.clear();
+            }
             if self.is_open && !self.is_small() {
-                self.reader.habit.lock().closed(&state.readahead);
+                self.reader.habit.lock().closed(&state.guide.streams);
             }
         }
         let linger = match self.is_small() {
             true => !self.is_open && (state.caching != Caching::Whole || state.pieces.is_any_unread_in_memory()),
-            false => state.readahead.served() < self.meta.size && !state.pieces.is_all_on_disk(self.meta.size),
+            false => state.guide.streams.served() < self.meta.size && !state.pieces.is_all_on_disk(self.meta.size),
         };
         drop(state);
         let mut lingering = self.reader.lingering.lock();

@@ -14,10 +14,11 @@ use super::Reader;
 use super::memory::Loan;
 use super::pieces::{Pieces, Place};
 use super::storing::{Setback, Unwritten};
+use super::studying::Studies;
 use crate::cache::{Blob, Id};
 use crate::namespace::File;
-use crate::policy::readahead::Readahead;
-use crate::{Error, MIB, Result, SMALL_FILE};
+use crate::policy::guide::Guide;
+use crate::{Error, MIB, Result, SMALL_FILE, Time};
 
 /// How far a reader is followed in memory at first. That doubles whenever it has to wait.
 const FIRST_REACH: u64 = 64 * MIB;
@@ -34,7 +35,7 @@ pub struct Object {
     pub(super) state: Mutex<State>,
     /// A piece has arrived, or fetching or writing has ended.
     pub(super) changed: Notify,
-    /// What was a guess is being read.
+    /// What nobody had asked for is being read.
     pub(super) confirmed: Notify,
 }
 
@@ -52,7 +53,10 @@ pub(super) struct State {
     /// The stored pieces are those of this very file.
     pub blob: Option<Arc<Blob>>,
     pub pieces: Pieces,
-    pub readahead: Readahead,
+    pub guide: Guide,
+    pub studies: Studies,
+    /// What a layout or a program has named as next, the first first.
+    pub parts: VecDeque<Range<u64>>,
     /// What the streams will read next, the latest first.
     pub soon: VecDeque<Range<u64>>,
     /// Where fetching the rest of the file goes on from.
@@ -64,6 +68,8 @@ pub(super) struct State {
     pub fetched: u64,
     pub handles: usize,
     pub pumping: bool,
+    /// The pump has asked for its turn as if nobody were reading.
+    pub is_pump_humble: bool,
     pub caching: Caching,
     pub setback: Setback,
     /// By offset.
@@ -87,7 +93,9 @@ impl Object {
             loaded: false,
             blob: None,
             pieces: Pieces::default(),
-            readahead: Readahead::new(meta.size),
+            guide: Guide::new(meta.size),
+            studies: Studies::default(),
+            parts: VecDeque::new(),
             soon: VecDeque::new(),
             fill_from: 0,
             wanted_whole: false,
@@ -95,6 +103,7 @@ impl Object {
             fetched: 0,
             handles: 0,
             pumping: false,
+            is_pump_humble: false,
             caching: Caching::Whole,
             setback: Setback::default(),
             unwritten: BTreeMap::new(),
@@ -150,17 +159,40 @@ impl Object {
     /// Whether a program has read it, as opposed to looking at its header, given that it has just read `range`.
     pub fn is_consumed_by(&self, range: &Range<u64>) -> bool {
         let half = self.meta.size / 2;
-        if self.is_small() { range.contains(&half) } else { self.state.lock().readahead.served() >= half }
+        if self.is_small() { range.contains(&half) } else { self.state.lock().guide.streams.served() >= half }
     }
 
     pub async fn read(self: &Arc<Self>, range: Range<u64>) -> Result<Vec<Bytes>> {
         let range = range.start..range.end.min(self.meta.size);
+        if range.is_empty() {
+            return Ok(Vec::new());
+        }
+        if self.is_small() {
+            self.load(&mut self.state.lock());
+            return self.gather(&range).await;
+        }
+        self.study_by_name(&range).await;
+        let is_scattered_miss = self.plan(&range);
+        let began = Time::now();
+        let parts = self.gather(&range).await?;
+        if is_scattered_miss && !self.file.is_surcharged() {
+            let fetching_all = self.reader.transfers.time_for(self.meta.size);
+            self.state.lock().guide.waited(began..Time::now(), fetching_all);
+        }
+        self.study_what_was_read(&range, &parts).await;
+        Ok(parts)
+    }
+
+    /// A read of feedfs's own, which says nothing of what programs want.
+    pub async fn peek(self: &Arc<Self>, range: Range<u64>) -> Result<Bytes> {
+        self.load(&mut self.state.lock());
+        Ok(self.gather(&range).await?.concat().into())
+    }
+
+    async fn gather(self: &Arc<Self>, range: &Range<u64>) -> Result<Vec<Bytes>> {
         let mut parts = Vec::new();
         let mut at = range.start;
         let mut has_waited = false;
-        if !range.is_empty() {
-            self.plan(&range);
-        }
         while at < range.end {
             let changed = self.changed.notified();
             let found = self.find(at);
@@ -209,7 +241,7 @@ impl Object {
         let outcome = match (place, blob) {
             (Place::Memory(loan), _) => return self.serve_from_memory(piece, loan, &wanted),
             (Place::Disk, Some(blob)) => {
-                if !self.is_small() && self.state.lock().readahead.is_in_long_run() {
+                if !self.is_small() && self.state.lock().guide.streams.is_in_long_run() {
                     blob.expect(&(wanted.start + DISK_READAHEAD..piece.end.min(wanted.end + DISK_READAHEAD)));
                 }
                 blob.read(&wanted)

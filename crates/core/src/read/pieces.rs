@@ -82,9 +82,14 @@ impl Pieces {
     }
 
     pub fn clear_all(&mut self, test: impl Fn(&Place) -> bool) {
-        let chosen = self.passing.iter().chain(self.stored.iter()).filter(|(_, place)| test(place));
-        for (range, place) in chosen.map(|(range, place)| (range.clone(), place.clone())).collect::<Vec<_>>() {
-            self.clear(&range, &place);
+        self.clear_within(&(0..u64::MAX), test);
+    }
+
+    pub fn clear_within(&mut self, range: &Range<u64>, test: impl Fn(&Place) -> bool) {
+        let there = self.passing.overlapping(range).chain(self.stored.overlapping(range));
+        let chosen = there.filter(|(_, place)| test(place));
+        for (piece, place) in chosen.map(|(piece, place)| (piece.clone(), place.clone())).collect::<Vec<_>>() {
+            self.clear(&(piece.start.max(range.start)..piece.end.min(range.end)), &place);
         }
     }
 

@@ -53,7 +53,8 @@ impl State {
 /// How a piece came to be fetched.
 #[derive(Clone, Copy)]
 pub(super) struct Errand {
-    pub is_demand: bool,
+    /// A program waits for it, or is known to read it next.
+    pub is_awaited: bool,
     pub has_room: bool,
 }
 
@@ -95,7 +96,7 @@ impl Object {
         let loan = self.reader.memory.lend(offset, bytes.clone(), self.reader.transfers.memory_in_flight());
         let mut state = self.state.lock();
         state.pieces.set(range.clone(), Place::Memory(loan.clone()));
-        let urgency = if errand.is_demand || self.is_near(&state, &range) { Urgency::Read } else { Urgency::Unread };
+        let urgency = if errand.is_awaited || self.is_near(&state, &range) { Urgency::Read } else { Urgency::Unread };
         let disk = match self.reader.cache.disk(self.id) {
             Some(_) if state.caching == Caching::Off => None,
             // The others have waited for the disk before they were asked for.
@@ -145,7 +146,7 @@ impl Object {
         };
         for piece in &run {
             self.stored(state, blob, piece.range());
-            if piece.loan.is_spent() || !(piece.errand.is_demand || self.is_near(state, &piece.range())) {
+            if piece.loan.is_spent() || !(piece.errand.is_awaited || self.is_near(state, &piece.range())) {
                 state.pieces.clear(&piece.range(), &Place::Memory(piece.loan.clone()));
             }
         }

@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use crate::limits::Width;
 use crate::policy::concurrency::{Concurrency, pace};
 use crate::policy::spare::{Load, Spare};
+use crate::policy::throughput::Throughput;
 use crate::{KIB, Limits, Time};
 
 /// The windows that the lanes begin with, and the least that they shrink to. A checkpoint may be over within a few
@@ -86,6 +87,7 @@ struct State {
     queues: [VecDeque<(u64, oneshot::Sender<Permit>)>; 5],
     spare: Spare,
     guesses: usize,
+    throughput: Throughput,
 }
 
 impl State {
@@ -140,7 +142,18 @@ impl Gate {
             Lane::new(limits.ahead(), Some(AHEAD_WINDOW)),
             Lane::new(limits.uploads(), Some(UPLOAD_WINDOW)),
         ];
-        Arc::new(Self(Mutex::new(State { lanes, queues: Default::default(), spare: Spare::default(), guesses: 0 })))
+        let state = State {
+            lanes,
+            queues: Default::default(),
+            spare: Spare::default(),
+            guesses: 0,
+            throughput: Throughput::default(),
+        };
+        Arc::new(Self(Mutex::new(state)))
+    }
+
+    pub fn time_for(&self, bytes: u64) -> Duration {
+        self.0.lock().throughput.time_for(bytes)
     }
 
     pub fn is_waiting(&self, priority: Priority) -> bool {
@@ -229,6 +242,7 @@ impl Permit {
     pub(super) fn report(&self, Arrival { bytes, is_shared, took }: Arrival, held: Duration) {
         let state = &mut *self.gate.0.lock();
         let queueing = state.concurrency(self.priority).finished(bytes, is_shared, pace(bytes, took), Time::now());
+        state.throughput.finished(bytes, queueing, Time::now());
         state.spare.finished(bytes, is_shared, pace(bytes, held), queueing, state.load(), Time::now());
         if self.priority == Priority::Demand {
             state.spare.count_read(false);

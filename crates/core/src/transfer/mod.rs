@@ -128,6 +128,11 @@ impl Transfers {
         self.pace.lock().usual(Kind::Object)
     }
 
+    /// How long this many bytes would take with all of the link.
+    pub fn time_for(&self, bytes: u64) -> Duration {
+        self.gate.time_for(bytes)
+    }
+
     pub async fn head(&self, key: &str) -> Result<Option<Head>> {
         let _permit = self.admit(Priority::Demand, 0).await;
         let found = self.retry(Purpose::Naming, &mut || self.send_head(key)).await?;

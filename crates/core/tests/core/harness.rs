@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use feedfs_core::fs::{
     Access as OpenFor, Attributes, Closer, Fate, Found, Fs, Holding, Ino, Intent, Kind, LocalDisk, Maker, OpenId,
-    Origin, Processes, Question, Surroundings,
+    Origin, Processes, Question, Route, Surroundings,
 };
 use feedfs_core::transfer::tier::Tier;
 use feedfs_core::{Error, Result, Settings, Ttl};
@@ -305,7 +305,9 @@ impl OpenFile {
     pub async fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         for start in range.clone().step_by(128 << 10) {
-            bytes.extend_from_slice(&self.fs.read(self.ino, start..range.end.min(start + 128 * KIB)).await?.concat());
+            bytes.extend_from_slice(
+                &self.fs.read(self.ino, start..range.end.min(start + 128 * KIB), Route::Direct).await?.concat(),
+            );
         }
         Ok(bytes)
     }

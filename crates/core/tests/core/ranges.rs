@@ -74,3 +74,18 @@ async fn headers_start_nothing_large() {
     let bytes = world.settled().await.bytes;
     assert!(bytes <= 44 * MIB + 44 * 200_000, "{bytes}");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn scattered_reads_that_go_on_end_by_fetching_a_file_that_fits_the_cache() {
+    for (size, is_fetched) in [(CacheSize::Auto, true), (CacheSize::Bytes(20 * MIB), false)] {
+        let world = World::new(&["big=60MB"]);
+        world.sim.set_link(Link { latency_ms: 20.0, ..Link::default() });
+        let mount = world.mount_with(|settings| settings.cache_size = size).await;
+        for step in 1..30 {
+            mount.open_path("big").await.unwrap().read(step * MIB..step * MIB + KIB).await.unwrap();
+        }
+        let bytes = world.settled().await.bytes;
+        assert_eq!(bytes >= 60_000_000, is_fetched, "{bytes}");
+        assert!(is_fetched || bytes < MIB, "{bytes}");
+    }
+}

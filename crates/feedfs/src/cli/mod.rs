@@ -52,6 +52,8 @@ enum Command {
     Cache(cache::Cache),
     /// Run the Kubernetes node plugin. The Helm chart starts it
     Csi(Box<crate::csi::Csi>),
+    #[command(hide = true)]
+    PageIn(crate::fuse::Pager),
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a folder
@@ -99,6 +101,7 @@ pub fn run() -> anyhow::Result<ExitCode> {
         Command::Recover(recover) => recover.run()?,
         Command::Cache(cache) => cache.run()?,
         Command::Csi(csi) => csi.run()?,
+        Command::PageIn(pager) => pager.run()?,
         Command::Completions { shell } => {
             clap_complete::generate(shell, &mut Command::command(), "feedfs", &mut std::io::stdout())
         }

@@ -1,6 +1,7 @@
 //! `feedfs warm`.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -8,6 +9,7 @@ use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
 use clap::ArgMatches;
 use feedfs_core::filter::{Filter, Rule};
+use feedfs_core::fs::Expected;
 
 use super::progress::{Meter, report_failures, summary};
 use super::rules::Rules;
@@ -20,8 +22,8 @@ pub struct Warm {
     paths: Vec<PathBuf>,
     #[command(flatten)]
     rules: Rules,
-    /// A list of the files that will be read next, one a line, or - for standard input. The command returns at once,
-    /// and the mount stays just ahead of the reader
+    /// A list of the files that will be read next, one a line, or - for standard input. An offset and a length
+    /// may follow a file. The command returns at once, and the mount stays just ahead of the reader
     #[arg(long, value_name = "FILE")]
     order: Option<PathBuf>,
 }
@@ -67,35 +69,59 @@ impl Warm {
             [base] => base,
             _ => bail!("with --order, give at most one PATH: the folder that the listed paths are relative to"),
         };
-        let (mut mounts, mut folders) = (ByMount::new(), HashMap::new());
+        let mut mounts = BTreeMap::<PathBuf, Vec<Expected>>::new();
+        let mut folders = HashMap::new();
+        let mut files = HashMap::new();
         for (number, line) in crate::settings::read_list(list)? {
-            // Spaces at the ends count only where a name really has them.
-            let line = if line.trim() != line && base.join(&line).exists() { &line } else { line.trim() };
-            if !filter.accepts(line) {
+            let place = || format!("line {number} of {}", list.display());
+            // A file's own name may end in two numbers.
+            let ranged = split_range(&line)
+                .filter(|(path, _)| *files.entry((*path).to_owned()).or_insert_with(|| base.join(path).is_file()));
+            let (path, range) = match ranged {
+                Some((path, range)) => (path, Some(range.with_context(place)?)),
+                // Spaces at the ends count only where a name really has them.
+                None if line.trim() != line && base.join(&line).exists() => (line.as_str(), None),
+                None => (line.trim(), None),
+            };
+            if !filter.accepts(path) {
                 continue;
             }
             // Only folders are resolved here. The mount looks up the files much faster, many at a time.
-            let (folder, name) = line.split_at(feedfs_store::folder_of(line).len());
+            let (folder, name) = path.split_at(feedfs_store::folder_of(path).len());
             if !folders.contains_key(folder) {
-                let located =
-                    locate(&base.join(folder)).with_context(|| format!("line {number} of {}", list.display()))?;
-                folders.insert(folder.to_owned(), located);
+                folders.insert(folder.to_owned(), locate(&base.join(folder)).with_context(place)?);
             }
             let (root, below) = &folders[folder];
-            mounts.entry(root.clone()).or_default().push(if below.is_empty() {
-                name.into()
-            } else {
-                format!("{below}/{name}")
-            });
+            let path = if below.is_empty() { name.into() } else { format!("{below}/{name}") };
+            mounts.entry(root.clone()).or_default().push(Expected { path, range });
         }
         ensure!(!mounts.is_empty(), "{} lists no files that the rules let through", list.display());
-        for (root, paths) in mounts {
-            let done = Client::connect(&root)?.ask(&Request::Order { paths }, |_| {})?;
-            println!("{} will fetch {} files just ahead of their reader", root.display(), done.files_done);
+        for (root, order) in mounts {
+            let (request, noun) = if order.iter().any(|step| step.range.is_some()) {
+                (Request::Ranges(order), "ranges")
+            } else {
+                (Request::Order { paths: order.into_iter().map(|step| step.path).collect() }, "files")
+            };
+            let done = Client::connect(&root)?.ask(&request, |_| {})?;
+            println!("{} will fetch {} {noun} just ahead of their reader", root.display(), done.files_done);
             report_failures(&done, "fetched")?;
         }
         Ok(())
     }
+}
+
+/// A path, an offset and a length, with spaces, tabs, commas or semicolons between them.
+fn split_range(line: &str) -> Option<(&str, anyhow::Result<Range<u64>>)> {
+    let is_between = |c: char| c.is_whitespace() || c == ',' || c == ';';
+    let (rest, length) = line.trim_end_matches(is_between).rsplit_once(is_between)?;
+    let (path, offset) = rest.trim_end_matches(is_between).rsplit_once(is_between)?;
+    let is_number = |word: &str| word.trim_start_matches('-').starts_with(|c: char| c.is_ascii_digit());
+    let number = |word: &str| word.parse::<u64>().with_context(|| format!("{word:?} is not a whole number of bytes"));
+    let range = || {
+        let start = number(offset)?;
+        Ok(start..start.saturating_add(number(length)?))
+    };
+    (is_number(offset) && is_number(length)).then(|| (path.trim_end_matches(is_between).trim_start(), range()))
 }
 
 /// The root of the mount that holds a path, and the path below that.

@@ -8,6 +8,7 @@ mod mountpoint;
 mod opening;
 mod operations;
 mod orders;
+mod pager;
 mod processes;
 mod request;
 
@@ -21,6 +22,7 @@ use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
 
 pub use adapter::CONTROL_LINK;
 pub use mountpoint::{Mountpoint, When};
+pub use pager::Pager;
 pub use processes::Proc;
 
 use self::adapter::Adapter;
@@ -76,7 +78,7 @@ pub fn mount(
         orders: Default::default(),
     };
     let session = Session::new(Guarded(adapter), at, &config).map_err(explain)?;
-    pass_on_notices(&fs, session.notifier())?;
+    pass_on_notices(&fs, session.notifier(), at)?;
     Ok(Mounted(session))
 }
 
@@ -87,16 +89,18 @@ impl Mounted {
     }
 }
 
-fn pass_on_notices(fs: &Fs, kernel: Notifier) -> io::Result<()> {
+fn pass_on_notices(fs: &Fs, kernel: Notifier, at: &Path) -> io::Result<()> {
     let (queue, outdated) = mpsc::channel();
     let (files, changed) = mpsc::channel();
     let of_attributes = kernel.clone();
     let of_pages = kernel.clone();
+    let start_pager = pager::starter(at);
     fs.on_notice(move |notice| match notice {
         Notice::Names(folder, names) => drop(queue.send((folder, names))),
         // With a negative offset the pages stay, and so this waits for nothing.
         Notice::Attributes(ino) => drop(of_attributes.inval_inode(INodeNo(ino.0), -1, 0)),
         Notice::Contents(ino, done) => drop(files.send((ino, done))),
+        Notice::PageIn(request) => start_pager(request),
     });
     // This waits for the file's own reads and writes. A call waits for it, so it shares no queue with the names.
     let drop_pages = move || {

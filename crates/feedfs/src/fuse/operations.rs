@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use feedfs_core::Ttl;
-use feedfs_core::fs::{Access, Found, Ino, Kernel, LONGEST_NEW_NAME, Maker, NewAttributes, OpenId, Origin};
+use feedfs_core::fs::{Access, Found, Ino, Kernel, LONGEST_NEW_NAME, Maker, NewAttributes, OpenId, Origin, Route};
 use fuser::{
     AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags,
     KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus,
@@ -270,11 +270,13 @@ impl Filesystem for Adapter {
         offset: u64,
         size: u32,
         _: OpenFlags,
-        _: Option<LockOwner>,
+        owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        // The kernel names an owner only for direct I/O.
+        let route = if owner.is_some() { Route::Direct } else { Route::PageCache };
         let fs = self.fs.clone();
-        let work = async move { fs.read(Ino(ino.0), offset..offset + u64::from(size)).await };
+        let work = async move { fs.read(Ino(ino.0), offset..offset + u64::from(size), route).await };
         self.answer(request, Doing::Reading, work, |outcome| match outcome {
             Ok(parts) => reply.data_vectored(&parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>()),
             Err(errno) => reply.error(errno),

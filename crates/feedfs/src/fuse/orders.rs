@@ -3,16 +3,19 @@
 
 use std::collections::HashMap;
 
-use feedfs_core::fs::Ino;
+use feedfs_core::Error;
+use feedfs_core::fs::{Expected, Ino};
 use fuser::{Errno, FileHandle, ReplyIoctl};
 use parking_lot::Mutex;
 
 use super::adapter::Adapter;
+use super::request::errno;
 
 /// The low half of a command. The high half has its direction and length.
 const PART: u16 = 0xFED0;
 const END: u16 = 0xFED1;
-/// The result of both, by which a program knows that it has reached feedfs.
+const END_OF_RANGES: u16 = 0xFED2;
+/// The result of each, by which a program knows that it has reached feedfs.
 const HEARD: i32 = 0xFEED;
 /// For all the orders that are arriving, since any user of the mount may send one.
 const MOST_BYTES: usize = 1 << 30;
@@ -37,6 +40,24 @@ impl Orders {
     }
 }
 
+/// What is not UTF-8 names no file.
+fn paths(order: &[u8]) -> Vec<Expected> {
+    let names = order.split(|byte| *byte == 0).filter_map(|path| std::str::from_utf8(path).ok());
+    names.filter(|path| !path.is_empty()).map(|path| path.to_owned().into()).collect()
+}
+
+fn ranges(order: &[u8]) -> Option<Vec<Expected>> {
+    let number = |digits: &[u8]| std::str::from_utf8(digits).ok()?.parse::<u64>().ok();
+    let mut fields = order.split(|byte| *byte == 0);
+    let mut steps = Vec::new();
+    while let Some(path) = fields.next() {
+        let offset = number(fields.next()?)?;
+        let range = offset..offset.saturating_add(number(fields.next()?)?);
+        steps.extend(std::str::from_utf8(path).map(|path| Expected { path: path.into(), range: Some(range) }));
+    }
+    Some(steps)
+}
+
 impl Adapter {
     pub(super) fn answer_folder_ioctl(
         &self,
@@ -49,16 +70,21 @@ impl Adapter {
         match command as u16 {
             PART if self.orders.add(handle, input) => reply.ioctl(HEARD, &[]),
             PART => reply.error(Errno::E2BIG),
-            END => {
-                let (fs, order) = (self.fs.clone(), self.orders.take(handle));
+            command @ (END | END_OF_RANGES) => {
+                let fs = self.fs.clone();
+                let bytes = self.orders.take(handle);
                 self.runtime.spawn(async move {
-                    let names = order.split(|byte| *byte == 0).filter_map(|path| std::str::from_utf8(path).ok());
-                    let paths: Vec<_> = names.filter(|path| !path.is_empty()).map(String::from).collect();
-                    // The caller is not told which paths exist, since it may have no right to know.
-                    if !paths.is_empty() {
-                        fs.announce(folder, paths).await;
+                    let order = if command == END { Some(paths(&bytes)) } else { ranges(&bytes) };
+                    let Some(order) = order else { return reply.error(Errno::EINVAL) };
+                    if order.is_empty() {
+                        return reply.ioctl(HEARD, &[]);
                     }
-                    reply.ioctl(HEARD, &[]);
+                    // The caller is not told which paths exist, since it may have no right to know.
+                    match fs.announce(folder, order).await {
+                        Ok(_) => reply.ioctl(HEARD, &[]),
+                        Err(Error::Local(_)) => reply.error(Errno::E2BIG),
+                        Err(error) => reply.error(errno(&error)),
+                    }
                 });
             }
             _ => reply.error(Errno::ENOTTY),

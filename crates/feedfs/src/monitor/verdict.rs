@@ -48,10 +48,14 @@ pub fn judge(before: &Status, now: &Status, seconds: f64) -> String {
     let cause = match () {
         () if worst == writes => "uploads are slower than the writer",
         () if worst == names => "names are being listed or checked, which a longer --ttl makes rarer",
+        () if now.cache_capacity_bytes == 0 => "the mount has no cache",
         () if datasets.iter().map(|dataset| dataset.bytes).sum::<u64>() > now.cache_capacity_bytes => {
             "the dataset is larger than the cache"
         }
         () if !datasets.is_empty() => "the cache is still filling",
+        () if now.oversized_reads > before.oversized_reads => {
+            "the cache cannot hold the files; `feedfs warm --order` takes the byte ranges that will be read"
+        }
         () => "the files are not cached yet, which `feedfs warm` can change",
     };
     let answer = if worst < HARMFUL { "Possibly" } else { "Probably" };

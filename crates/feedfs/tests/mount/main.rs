@@ -11,6 +11,7 @@ mod harness;
 mod hub;
 mod inodes;
 mod kernel;
+mod layouts;
 mod libraries;
 mod lifecycle;
 mod locks;

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use feedfs_core::fs::{Access, Fate, Intent, Kind, Maker, OpenId, Opened, Opening, Origin};
+use feedfs_core::fs::{Access, Fate, Intent, Kind, Maker, OpenId, Opened, Opening, Origin, Route};
 use feedfs_core::{Error, Result, Time};
 use tokio::time::sleep;
 
@@ -370,7 +370,7 @@ impl Calls {
             let read = backing.downcast_ref::<std::fs::File>().unwrap().read_at(&mut bytes, offset)?;
             return Ok(bytes[..read].to_vec());
         }
-        let outcome = self.kernel().fs.read(file.inode.ino, offset..offset + length as u64).await;
+        let outcome = self.kernel().fs.read(file.inode.ino, offset..offset + length as u64, Route::Direct).await;
         self.log(format!("read {} at {offset}", file.inode.key()), outcome.map(|parts| parts.concat()))
     }
 }

@@ -1,0 +1,66 @@
+//! Large files that are read through the page cache, as by a mapping.
+//!
+//! A fault asks for 128 KiB at a time. So when all of a file is about to be read, the kernel is made to ask for it ahead
+//! of the faults. The pages still come by ordinary reads, so this cannot change what a program sees.
+
+use tokio::sync::oneshot;
+
+use super::{Fs, Notice};
+use crate::MIB;
+use crate::namespace::{File, Ino};
+use crate::read::Signs;
+
+/// Less is read before a helper has started.
+const LEAST_SIZE: u64 = 32 * MIB;
+
+/// How a read has come to the daemon.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Route {
+    /// As the program made it.
+    Direct,
+    PageCache,
+}
+
+/// Asks for a file to be opened through the mount, and read into the page cache.
+pub struct PageIn {
+    /// Below the mount's root.
+    pub path: String,
+    pub ino: Ino,
+    /// Where to begin. What comes before it is read last.
+    pub from: u64,
+    /// It ends once nobody else has the file open.
+    pub is_wanted: oneshot::Receiver<()>,
+}
+
+#[derive(Default)]
+pub enum Paging {
+    #[default]
+    NotBegun,
+    Running {
+        _wanted: oneshot::Sender<()>,
+    },
+    /// It is never repeated while the file stays open, since pages that have gone again did not fit.
+    Over,
+}
+
+impl Fs {
+    pub(super) fn consider_paging_in(&self, file: &File, signs: &Signs, from: u64) {
+        let is_called_for = signs.is_read_in_bulk && (signs.is_loading_model || file.is_paged());
+        let fits = (LEAST_SIZE..self.settings.limits.memory / 2).contains(&file.size());
+        if !is_called_for || !fits || self.settings.prefetch_limit < file.size() {
+            return;
+        }
+        let is_wanted = self.inodes.with_open(file.ino(), |open| {
+            if !matches!(open.paging, Paging::NotBegun) || open.draft.is_some() {
+                return None;
+            }
+            let (wanted, is_wanted) = oneshot::channel();
+            open.paging = Paging::Running { _wanted: wanted };
+            Some(is_wanted)
+        });
+        if let Some(is_wanted) = is_wanted.flatten() {
+            let path = file.key()[self.namespace.root.prefix.len()..].into();
+            self.notify(Notice::PageIn(PageIn { path, ino: file.ino(), from, is_wanted }));
+        }
+    }
+}
