@@ -7,17 +7,23 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar, Union
 
-from feedfs._order import Path, announce
+from feedfs._order import Step, announce
 
 _Index = TypeVar("_Index")
-_Sample = Union[Path, Iterable[Path]]
+_Sample = Union[Step, Iterable[Step]]
 _Paths = Union[Sequence[_Sample], Callable[[Any], _Sample]]
+
+
+def _steps(sample: Any) -> Iterable[Step]:
+    is_range = isinstance(sample, (tuple, list)) and len(sample) == 3 and hasattr(sample[1], "__index__")
+    steps: Iterable[Step] = [sample] if is_range or isinstance(sample, (str, os.PathLike)) else sample
+    return steps
 
 
 class Sampler(Generic[_Index]):
     """Wraps a sampler or a batch sampler, and announces each epoch's order as the epoch begins.
 
-    `paths` gives the file, or the files, of the sample with an index. It is a sequence or a function.
+    `paths` gives the file, the range of a file, or several of those, for the sample with an index. It is a sequence or a function.
     """
 
     __wrapped__: Iterable[_Index]
@@ -34,7 +40,7 @@ class Sampler(Generic[_Index]):
         """`isinstance` goes by this too. Lightning shards every sampler that it does not take for a distributed one."""
         return self.__wrapped__.__class__
 
-    def _feedfs_files(self, order: Iterable[Any]) -> Iterator[Path]:
+    def _feedfs_files(self, order: Iterable[Any]) -> Iterator[Step]:
         paths = self._feedfs_paths
         path_of = paths if callable(paths) else paths.__getitem__
         # A tuple may be one index to a function, but not to a sequence.
@@ -43,7 +49,7 @@ class Sampler(Generic[_Index]):
             is_batch = isinstance(index, list) or getattr(index, "ndim", 0) > 0
             is_batch |= isinstance(index, tuple) and not is_keyed
             sample = self._feedfs_files(index) if is_batch else path_of(index)
-            yield from [sample] if isinstance(sample, (str, os.PathLike)) else sample
+            yield from _steps(sample)
 
     def __iter__(self) -> Iterator[_Index]:
         # As a generator, this waits for the first sample. A DataLoader makes iterators that it never uses.
