@@ -16,13 +16,10 @@ from results import Run
 from staging import copy
 
 SHAPES = {"8,000 x 20 KB (files/s)": "{20}/{400}=20KB", "16 x 70 MB (MB/s)": "{16}=70MB"}
-# In a mount namespace of its own, where /dev/fuse is open to every user, as it is on most machines.
-AS_NOBODY = """mkdir -p dev; mount -t tmpfs dev dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse
-    chown 65534 .; exec setpriv --reuid 65534 --regid 65534 --clear-groups "$@" """
 WAYS: dict[str, tuple[list[str], list[str]]] = {
     "s3://": ([], ["s3://sim"]),
     "gs://": ([], ["gs://sim", "--no-sign-request"]),
-    "without privileges": (["unshare", "--mount", "sh", "-ec", AS_NOBODY, "sh"], ["s3://sim"]),
+    "without privileges": (tools.UNPRIVILEGED, ["s3://sim"]),
     "with a CSI volume's flags": ([], ["s3://sim", "-oread-only=false,allow-other,file-mode=666,index-size=256MiB"]),
 }
 ANNOUNCE = "import feedfs, sys; feedfs.announce(sys.stdin.read().splitlines())"

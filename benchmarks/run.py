@@ -13,6 +13,7 @@ import cluster
 import endurance
 import experiments
 import interfaces
+import layouts
 import limits
 import machines
 import names
@@ -30,6 +31,7 @@ MODULES = (
     machines,
     scale,
     limits,
+    layouts,
     names,
     writing,
     staging,

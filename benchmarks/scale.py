@@ -7,7 +7,7 @@ find every cap on those, and say nothing of contention between cores.
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from threading import Thread
@@ -16,7 +16,7 @@ from typing import Any
 import tools
 from bucket import CLOUD, Bucket, serve
 from machines import sampled
-from readers import FORK, MIB, drop_page_cache, epoch, keys_below, shuffled, streamed
+from readers import FORK, MIB, drop_page_cache, epoch, keys_below, shuffled, streamed, whole
 from results import Run
 from turns import Figures, record_medians
 from writing import GB, store
@@ -107,7 +107,7 @@ def scaled_checkpoint(run: Run) -> None:
     record_medians(run, measure)
 
 
-def cpu_seconds(pid: int) -> float:
+def cpu_seconds(pid: int | str) -> float:
     fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
@@ -134,4 +134,40 @@ def cpu(run: Run) -> None:
     record_medians(run, measure)
 
 
-SCENARIOS = [scaled_large, scaled_medium, scaled_huge, scaled_uncached, scaled_checkpoint, cpu]
+def threads(pid: int) -> dict[tuple[str, str], float]:
+    """The seconds that each has run, by its name and number."""
+    seconds = {}
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            seconds[(task / "comm").read_text().strip(), task.name] = cpu_seconds(f"{pid}/task/{task.name}")
+    return seconds
+
+
+def all_cores(run: Run) -> None:
+    """The usual link, with as many readers as the cores can feed. A thread that has no twin limits a larger machine."""
+
+    def measure(work: str, dataset: str, flags: list[str]) -> Figures:
+        with serve([dataset]) as bucket, tools.mount("feedfs", bucket, run.scratch, flags) as mount:
+            keys = sampled(keys_below(mount.path), 0, 0, 1)
+            before = cpu_seconds(mount.pid)
+            done = epoch(mount.path, keys, streamed if "MB" in work else whole, 2 * cores, 5)
+            seconds = cpu_seconds(mount.pid) - before
+            by_thread = threads(mount.pid)
+        unit, rate = ("MB/s", done.mb_per_second) if "MB" in work else ("files/s", done.files_per_second)
+        yield f"All cores, {work} ({unit})", rate
+        yield f"All cores, {work}, cores that the daemon uses", seconds / done.seconds
+        for name in ("prefetch", "cache-keeper"):
+            own = sum(spent for (thread, _), spent in by_thread.items() if thread == name)
+            yield f"All cores, {work}, % of that in the thread {name}", 100 * own / seconds
+
+    cores = len(os.sched_getaffinity(0))
+    for work, dataset, flags in [
+        ("150 MB files", "train/{400}.npz=150MB", []),
+        ("150 MB files with no cache", "train/{1000}.npz=150MB", ["--cache-size", "0"]),
+        ("2.8 MB files", "train/{20000}.tfrecord=2800KB", []),
+        ("110 KB files", "train/{200}/{1000}.jpg=110KB", []),
+    ]:
+        record_medians(run, partial(measure, work, dataset, flags))
+
+
+SCENARIOS = [scaled_large, scaled_medium, scaled_huge, scaled_uncached, scaled_checkpoint, cpu, all_cores]

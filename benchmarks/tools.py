@@ -24,6 +24,11 @@ WRITABLE = {
     "s3fs": "-o multipart_copy_size=32,singlepart_copy_limit=32",
 }
 FOREVER = ("--read-only", "--ttl", "-1")
+AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+# In a mount namespace of its own, where /dev/fuse is open to every user, as it is on most machines.
+OPEN_DEVICE = """mkdir -p dev; mount -t tmpfs dev dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse
+    chown -R 65534 .; exec "$@" """
+UNPRIVILEGED = ["unshare", "--mount", "sh", "-ec", OPEN_DEVICE, "sh", *AS_NOBODY]
 
 
 def environment(bucket: Bucket, home: Path) -> dict[str, str]:
@@ -135,3 +140,25 @@ def mount(
         if not keep_cache:
             shutil.rmtree(cache)
         os.sync()
+
+
+@contextmanager
+def unprivileged_mount(bucket: Bucket, scratch: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Yields the folder, and the words that run a command where it is seen."""
+    scratch.chmod(0o755)
+    home = scratch / "home"
+    at = home / "mount"
+    at.mkdir(parents=True)
+    command = mount_command("feedfs", bucket.endpoint, at, home / "cache", None)
+    command[0] = str(shutil.copy(command[0], home))
+    variables = environment(bucket, home)
+    with subprocess.Popen([*UNPRIVILEGED, *command, "--log-level=warn"], cwd=home, env=variables) as daemon:
+        try:
+            while "fuse.feedfs" not in Path(f"/proc/{daemon.pid}/mounts").read_text().partition(str(at))[2]:
+                assert daemon.poll() is None, "feedfs did not mount"
+                time.sleep(0.02)
+            yield at, ["nsenter", f"--target={daemon.pid}", "--mount", *AS_NOBODY]
+        finally:
+            daemon.terminate()
+    shutil.rmtree(home)
+    os.sync()
