@@ -23,7 +23,7 @@ def _steps(sample: Any) -> Iterable[Step]:
 class Sampler(Generic[_Index]):
     """Wraps a sampler or a batch sampler, and announces each epoch's order as the epoch begins.
 
-    `paths` gives the file, the range of a file, or several of those, for the sample with an index. It is a sequence or a function.
+    `paths` gives an index's file, or `(path, offset, length)`, or several of those. It is a sequence or a function.
     """
 
     __wrapped__: Iterable[_Index]
