@@ -136,7 +136,7 @@ impl Router {
             (_, Some(route)) => self.gcs.answer(route, &parts, body).await,
             ("/_sim/counters", _) => json_reply(StatusCode::OK, &self.wire.0.lock().counters),
             ("/_sim/link", _) => {
-                match serde_json::from_slice(&body.store_all_limited(4096).await.map_err(HttpError::new)?) {
+                match serde_json::from_slice(&body.store_all_limited(4096).await.map_err(HttpError::from_std_error)?) {
                     Ok(link) => {
                         self.wire.0.lock().link = link;
                         json_reply(StatusCode::OK, &"ok")

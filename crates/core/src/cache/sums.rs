@@ -64,7 +64,8 @@ pub fn read(data: &Path, size: u64) -> Vec<Extent> {
         let end = start.checked_add(length).filter(|end| *end <= size && (1..=SMALL_FILE).contains(&length))?;
         Some(Extent { range: start..end, checksum: fields.get_u64_le() })
     };
-    std::fs::read(path(data)).unwrap_or_default().chunks_exact(RECORD).filter_map(parse).collect()
+    let records = std::fs::read(path(data)).unwrap_or_default();
+    records.as_chunks::<RECORD>().0.iter().filter_map(|record| parse(record)).collect()
 }
 
 pub fn append(data: &Path, extents: &[Extent]) -> io::Result<()> {

@@ -118,7 +118,7 @@ impl Table {
 
     /// Counts bytes as taken, if all then stay within `ceiling`. They are to be passed to [`Table::change`].
     pub fn claim(&self, bytes: u64, ceiling: u64) -> bool {
-        self.bytes.fetch_update(Relaxed, Relaxed, |taken| Some(taken + bytes).filter(|all| *all <= ceiling)).is_ok()
+        self.bytes.try_update(Relaxed, Relaxed, |taken| Some(taken + bytes).filter(|all| *all <= ceiling)).is_ok()
     }
 
     /// Changes, adds or removes one entry, and settles a claim. Returns what the entry was before.

@@ -87,7 +87,7 @@ impl Fs {
         }
         if ranges.iter().map(|(_, range)| count_windows(range)).sum::<u64>() > MOST_WINDOWS {
             let limit = format!("an order may have {MOST_WINDOWS} ranges, and a long one counts once for each MiB");
-            return Err(Error::Local(limit.into()));
+            return Err(Error::Local(limit));
         }
         self.prefetcher.expect(files);
         if !ranges.is_empty() {

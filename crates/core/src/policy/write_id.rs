@@ -77,7 +77,8 @@ pub fn of_draft(draft: &str, attempt: u64, lineage: Option<&Lineage>) -> String 
 fn ancestry(key: &str, head: &Head) -> Vec<String> {
     let write_id = head.write_id.as_deref().unwrap_or("");
     let earlier = write_id.split_once('_').and_then(|(_, rest)| rest.get(1..)).unwrap_or("");
-    let earlier = earlier.as_bytes().chunks_exact(MARK).map(|mark| String::from_utf8_lossy(mark).into_owned());
+    let earlier =
+        earlier.as_bytes().as_chunks::<MARK>().0.iter().map(|mark| String::from_utf8_lossy(mark).into_owned());
     std::iter::once(mark(&[key, &head.meta.version.0, write_id])).chain(earlier).take(MOST_MARKS).collect()
 }
 

@@ -28,7 +28,7 @@ pub fn fleeting_prefix(folder: &str) -> String {
 /// A write whose condition does not hold, if an object is there.
 fn breach(guard: Guard, key: &str) -> Target {
     // Every store takes this for a version, and none has it.
-    let wrong = Some(Version("1".into())).filter(|_| !matches!(guard, Guard::PutNew | Guard::CommitNew));
+    let wrong = (!matches!(guard, Guard::PutNew | Guard::CommitNew)).then(|| Version("1".into()));
     Target::new(key, wrong, new_id())
 }
 

@@ -48,7 +48,7 @@ impl Credit {
 
     fn spend(&self) -> bool {
         self.spent.fetch_add(1, SeqCst);
-        let take_page = || self.pages.fetch_update(SeqCst, SeqCst, |n| (n > 0).then(|| n - 1)).is_ok();
+        let take_page = || self.pages.try_update(SeqCst, SeqCst, |n| (n > 0).then(|| n - 1)).is_ok();
         let is_paid = self.waiters.load(SeqCst) > 0 || take_page();
         self.spent.fetch_sub(usize::from(!is_paid), SeqCst);
         is_paid

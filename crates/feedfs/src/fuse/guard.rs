@@ -5,12 +5,11 @@
 use std::ffi::OsStr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
-use std::time::SystemTime;
 
 use fuser::{
-    AccessFlags, BsdFileFlags, FileHandle, Filesystem, INodeNo, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner,
-    RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen,
-    ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
+    AccessFlags, FileHandle, FileType, Filesystem, INodeNo, IoctlFlags, KernelConfig, LockOwner, LockType, Mode,
+    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
+    ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, Request, SecurityContext, SetAttr, WriteFlags,
 };
 
 pub struct Guarded<F>(pub F);
@@ -37,21 +36,22 @@ impl<F: Filesystem> Filesystem for Guarded<F> {
         lookup(name: &OsStr, reply: ReplyEntry);
         forget(lookups: u64);
         getattr(handle: Option<FileHandle>, reply: ReplyAttr);
-        setattr(
-            mode: Option<u32>, uid: Option<u32>, gid: Option<u32>, size: Option<u64>, accessed: Option<TimeOrNow>,
-            modified: Option<TimeOrNow>, changed: Option<SystemTime>, handle: Option<FileHandle>,
-            created: Option<SystemTime>, touched: Option<SystemTime>, saved: Option<SystemTime>,
-            flags: Option<BsdFileFlags>, demotes: bool, reply: ReplyAttr
-        );
+        setattr(changes: SetAttr, handle: Option<FileHandle>, demotes: bool, reply: ReplyAttr);
         access(wanted: AccessFlags, reply: ReplyEmpty);
         readlink(reply: ReplyData);
-        symlink(name: &OsStr, target: &Path, maker: Owner, reply: ReplyEntry);
-        mknod(name: &OsStr, mode: u32, umask: u32, device: u32, maker: Owner, reply: ReplyEntry);
-        mkdir(name: &OsStr, mode: u32, umask: u32, maker: Owner, reply: ReplyEntry);
+        symlink(name: &OsStr, target: &Path, maker: Owner, labels: &[SecurityContext], reply: ReplyEntry);
+        mknod(
+            name: &OsStr, kind: FileType, mode: Mode, umask: Mode, device: u32, maker: Owner,
+            labels: &[SecurityContext], reply: ReplyEntry
+        );
+        mkdir(name: &OsStr, mode: Mode, umask: Mode, maker: Owner, labels: &[SecurityContext], reply: ReplyEntry);
         unlink(name: &OsStr, reply: ReplyEmpty);
         rmdir(name: &OsStr, reply: ReplyEmpty);
         rename(name: &OsStr, to: INodeNo, new_name: &OsStr, flags: RenameFlags, maker: Option<Owner>, reply: ReplyEmpty);
-        create(name: &OsStr, mode: u32, umask: u32, flags: i32, demotes: bool, maker: Owner, reply: ReplyCreate);
+        create(
+            name: &OsStr, mode: Mode, umask: Mode, flags: OpenFlags, demotes: bool, maker: Owner,
+            labels: &[SecurityContext], reply: ReplyCreate
+        );
         open(flags: OpenFlags, demotes: bool, reply: ReplyOpen);
         read(handle: FileHandle, offset: u64, size: u32, flags: OpenFlags, lock: Option<LockOwner>, reply: ReplyData);
         write(
@@ -62,7 +62,7 @@ impl<F: Filesystem> Filesystem for Guarded<F> {
         fsync(handle: FileHandle, only_data: bool, reply: ReplyEmpty);
         fsyncdir(handle: FileHandle, only_data: bool, reply: ReplyEmpty);
         release(handle: FileHandle, flags: OpenFlags, lock: Option<LockOwner>, flushes: bool, reply: ReplyEmpty);
-        flock(handle: FileHandle, owner: LockOwner, kind: i32, process: u32, waits: bool, reply: ReplyEmpty);
+        flock(handle: FileHandle, owner: LockOwner, kind: LockType, process: u32, waits: bool, reply: ReplyEmpty);
         ioctl(handle: FileHandle, flags: IoctlFlags, command: u32, input: &[u8], room: u32, reply: ReplyIoctl);
         opendir(flags: OpenFlags, reply: ReplyOpen);
         readdirplus(handle: FileHandle, offset: u64, reply: ReplyDirectoryPlus);

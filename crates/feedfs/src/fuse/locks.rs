@@ -4,16 +4,12 @@ use std::collections::HashMap;
 
 use feedfs_core::Error;
 use feedfs_core::fs::{Ino, LockMode};
-use fuser::{Errno, FileHandle, ReplyEmpty, Request, RequestId};
+use fuser::{Errno, FileHandle, LockType, ReplyEmpty, Request, RequestId};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::adapter::Adapter;
 use super::request::errno;
-
-/// Linux's `F_RDLCK` and `F_WRLCK`.
-const SHARED: i32 = 0;
-const EXCLUSIVE: i32 = 1;
 
 /// Dropping a sender interrupts its request.
 #[derive(Default)]
@@ -33,7 +29,7 @@ impl Adapter {
         request: &Request,
         ino: Ino,
         owner: FileHandle,
-        kind: i32,
+        kind: LockType,
         waits: bool,
         reply: ReplyEmpty,
     ) {
@@ -42,8 +38,8 @@ impl Adapter {
         waiters.0.lock().insert(id, interrupter);
         self.runtime.spawn(async move {
             let outcome = match kind {
-                SHARED | EXCLUSIVE => {
-                    let mode = if kind == SHARED { LockMode::Shared } else { LockMode::Exclusive };
+                LockType::Read | LockType::Write => {
+                    let mode = if kind == LockType::Read { LockMode::Shared } else { LockMode::Exclusive };
                     tokio::select! {
                         biased;
                         outcome = fs.lock(ino, owner.0, mode, waits) => Some(outcome),
@@ -51,7 +47,7 @@ impl Adapter {
                         _ = interrupted, if waits => None,
                     }
                 }
-                _ => Some(fs.unlock(owner.0).await),
+                LockType::Unlock => Some(fs.unlock(owner.0).await),
             };
             waiters.interrupt(id);
             match outcome {

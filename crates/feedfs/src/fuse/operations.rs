@@ -8,11 +8,12 @@ use std::time::SystemTime;
 use feedfs_core::Ttl;
 use feedfs_core::fs::{Access, Found, Ino, Kernel, LONGEST_NEW_NAME, Maker, NewAttributes, OpenId, Origin, Route};
 use fuser::{
-    AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags,
-    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus,
-    ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
+    AccessFlags, Errno, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags,
+    KernelConfig, LockOwner, LockType, Mode, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs, ReplyWrite, Request, RequestId,
+    SecurityContext, SetAttr, TimeOrNow, WriteFlags,
 };
-use rustix::fs::{FileType, OFlags};
+use rustix::fs::OFlags;
 
 use super::adapter::{Adapter, CONTROL_INO, CONTROL_LINK, Doing};
 use super::attributes::for_kernel;
@@ -32,8 +33,8 @@ macro_rules! utf8 {
     };
 }
 
-fn maker(mode: u32, Owner { uid, gid, .. }: Owner) -> Maker {
-    Maker { mode: mode as u16 & 0o7777, uid, gid }
+fn maker(mode: Mode, Owner { uid, gid, .. }: Owner) -> Maker {
+    Maker { mode: mode.bits(), uid, gid }
 }
 
 impl Filesystem for Adapter {
@@ -44,6 +45,8 @@ impl Filesystem for Adapter {
         let _ = config.add_capabilities(InitFlags::FUSE_PARALLEL_DIROPS);
         // Otherwise the truncation of an open comes by itself, and would have to be published as an empty file.
         let _ = config.add_capabilities(InitFlags::FUSE_ATOMIC_O_TRUNC);
+        // The parts of one long direct write would arrive in any order, and an append goes wherever the end then is.
+        config.remove_capabilities(InitFlags::FUSE_ASYNC_DIO);
         // A mount that writes nothing leaves `flock` to the kernel.
         if !self.fs.is_read_only() {
             let _ = config.add_capabilities(InitFlags::FUSE_FLOCK_LOCKS);
@@ -103,18 +106,8 @@ impl Filesystem for Adapter {
         &self,
         request: &Request,
         ino: INodeNo,
-        mode: Option<u32>,
-        uid: Option<u32>,
-        gid: Option<u32>,
-        size: Option<u64>,
-        accessed: Option<TimeOrNow>,
-        modified: Option<TimeOrNow>,
-        _: Option<SystemTime>,
+        SetAttr { mode, uid, gid, size, atime, mtime, .. }: SetAttr,
         handle: Option<FileHandle>,
-        _: Option<SystemTime>,
-        _: Option<SystemTime>,
-        _: Option<SystemTime>,
-        _: Option<BsdFileFlags>,
         _: bool,
         reply: ReplyAttr,
     ) {
@@ -122,8 +115,8 @@ impl Filesystem for Adapter {
         let time = |time: Option<TimeOrNow>| {
             time.map(|time| if let TimeOrNow::SpecificTime(time) = time { time } else { SystemTime::now() })
         };
-        let mode = mode.map(|mode| mode as u16 & 0o7777);
-        let new = NewAttributes { mode, uid, gid, accessed: time(accessed), modified: time(modified) };
+        let mode = mode.map(|mode| mode.bits());
+        let new = NewAttributes { mode, uid, gid, accessed: time(atime), modified: time(mtime) };
         let work = async move {
             match (size, handle.and_then(writer)) {
                 (Some(size), Some(open)) => fs.truncate_open(ino, open, thread, size).await?,
@@ -142,7 +135,16 @@ impl Filesystem for Adapter {
         }
     }
 
-    fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
+    fn symlink(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        _: Owner,
+        _: &[SecurityContext],
+        reply: ReplyEntry,
+    ) {
         let (fs, name, target) = (self.fs.clone(), utf8!(name, reply), utf8!(target, reply));
         self.answer_entry(request, Doing::Changing(Some(format!("make the link {name:?}"))), reply, async move {
             fs.make_link(Ino(parent.0), name, target).await.map(Found::Node)
@@ -154,13 +156,15 @@ impl Filesystem for Adapter {
         request: &Request,
         parent: INodeNo,
         name: &OsStr,
-        mode: u32,
-        _: u32,
+        kind: FileType,
+        mode: Mode,
+        _: Mode,
         _: u32,
         owner: Owner,
+        _: &[SecurityContext],
         reply: ReplyEntry,
     ) {
-        if FileType::from_raw_mode(mode) != FileType::RegularFile {
+        if kind != FileType::RegularFile {
             return reply.error(Errno::EPERM);
         }
         let (fs, thread, name) = (self.fs.clone(), request.pid(), utf8!(name, reply));
@@ -174,9 +178,10 @@ impl Filesystem for Adapter {
         request: &Request,
         parent: INodeNo,
         name: &OsStr,
-        mode: u32,
-        _: u32,
+        mode: Mode,
+        _: Mode,
         owner: Owner,
+        _: &[SecurityContext],
         reply: ReplyEntry,
     ) {
         let (fs, name) = (self.fs.clone(), utf8!(name, reply));
@@ -225,15 +230,16 @@ impl Filesystem for Adapter {
         request: &Request,
         parent: INodeNo,
         name: &OsStr,
-        mode: u32,
-        _: u32,
-        flags: i32,
+        mode: Mode,
+        _: Mode,
+        flags: OpenFlags,
         _: bool,
         owner: Owner,
+        _: &[SecurityContext],
         reply: ReplyCreate,
     ) {
         let (fs, name) = (self.fs.clone(), utf8!(name, reply));
-        let (doing, intent) = (format!("create {name:?}"), intent(request, flags_of(OpenFlags(flags))));
+        let (doing, intent) = (format!("create {name:?}"), intent(request, flags_of(flags)));
         let work = async move { fs.create(Ino(parent.0), &name, intent, maker(mode, owner)).await };
         self.answer(request, Doing::Changing(Some(doing)), work, |outcome| match outcome {
             Ok((node, open, opened)) => reply.created_with_ttls(
@@ -363,7 +369,7 @@ impl Filesystem for Adapter {
         ino: INodeNo,
         handle: FileHandle,
         _: LockOwner,
-        kind: i32,
+        kind: LockType,
         _: u32,
         waits: bool,
         reply: ReplyEmpty,
@@ -416,8 +422,7 @@ impl Filesystem for Adapter {
             };
             page.hand_over(|name, next, node| {
                 let (shown, lasts) = (for_kernel(&node.attributes), node.attributes.valid_for);
-                let is_full =
-                    reply.add_with_ttls(shown.ino, next, name, &lasts, &node.valid_for, &shown, Generation(0));
+                let is_full = reply.add_with_ttls(next, name, &lasts, &node.valid_for, &shown, Generation(0));
                 !is_full
             });
             reply.ok();

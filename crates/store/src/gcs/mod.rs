@@ -225,7 +225,7 @@ impl ReadStore for Gcs {
     }
 
     async fn get(&self, key: &str, meta: &Meta, range: Range<u64>) -> Result<Body> {
-        let generation = Some(meta.version.0.as_str()).filter(|_| !meta.version.is_any());
+        let generation = (!meta.version.is_any()).then_some(meta.version.0.as_str());
         let request =
             self.request(Method::GET, "/download", &path(key), &[("alt", Some("media")), ("generation", generation)]);
         // Without this, an object with gzip encoding is unzipped, and the range is ignored.

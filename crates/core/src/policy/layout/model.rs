@@ -78,7 +78,7 @@ impl Cursor<'_> {
         }
         if self.at > self.head.len() as u64 {
             // Nothing says how long the header is, so each try takes several times the last.
-            return Err(Puzzle::Needs((3 * self.at).max(MIB).min(MOST_BYTES).min(self.size)));
+            return Err(Puzzle::Needs((3 * self.at).clamp(MIB, MOST_BYTES).min(self.size)));
         }
         Ok(())
     }
