@@ -121,7 +121,7 @@ impl Policy {
 
     fn source(&self, request: &Publish) -> anyhow::Result<Source> {
         let is_inline = request.attributes.get(&format!("{KUBELETS}ephemeral")).is_some_and(|is| is == "true");
-        let handle = Some(&request.volume_id).filter(|_| !is_inline);
+        let handle = (!is_inline).then_some(&request.volume_id);
         let name = request
             .attributes
             .get("bucketName")

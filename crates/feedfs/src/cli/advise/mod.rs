@@ -175,8 +175,8 @@ impl Advise {
 
     fn decide(&self, census: &Census, measured: Situation, matches: &ArgMatches) -> Advice {
         let workers = self.workers.unwrap_or_else(|| measured.enough_workers());
-        let (mounted, staged) =
-            (measured.mounted(workers), Some(measured.staged()).filter(|_| measured.bytes <= measured.cache_bytes));
+        let mounted = measured.mounted(workers);
+        let staged = (measured.bytes <= measured.cache_bytes).then(|| measured.staged());
         let all = [
             ("mount", Some(mounted)),
             ("stage", staged),
