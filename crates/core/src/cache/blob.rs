@@ -272,6 +272,13 @@ impl Blob {
         }
     }
 
+    /// The page cache need not hold these bytes for this file.
+    pub fn forget_pages(&self, range: &Range<u64>) {
+        if let (Some(file), Some(length)) = (self.file.get(), NonZero::new(range.end - range.start)) {
+            let _ = fadvise(file, range.start, Some(length), Advice::DontNeed);
+        }
+    }
+
     /// Reads bytes that this mount has written or checked.
     pub fn read(&self, range: &Range<u64>) -> io::Result<Bytes> {
         let file = self.file()?;

@@ -13,7 +13,7 @@ use crate::namespace::{File, Ino};
 use crate::policy::draft::OpenId;
 use crate::policy::follow::WATCH_STEP;
 use crate::policy::write_id::{self, Lineage};
-use crate::read::Signs;
+use crate::read::Object;
 use crate::{Error, Result, SMALL_FILE, Time, Ttl};
 
 /// How often one read follows its file to a new version before it gives up.
@@ -68,7 +68,7 @@ impl Fs {
         };
         let parts = handle.read(range.clone()).await?;
         if is_large {
-            self.look_beyond(file, handle.signs(), &range, route);
+            self.look_beyond(file, &handle, &range, route);
         }
         if handle.is_consumed_by(&range)
             && self.inodes.with_open(ino, |open| std::mem::replace(&mut open.is_reported, true)) != Some(true)
@@ -79,8 +79,10 @@ impl Fs {
     }
 
     /// Acts on what a read of a large file has shown.
-    fn look_beyond(&self, file: &File, signs: Signs, read: &Range<u64>, route: Route) {
+    fn look_beyond(&self, file: &File, object: &Object, read: &Range<u64>, route: Route) {
+        let signs = object.signs();
         if route == Route::PageCache {
+            object.drop_second_copy(read);
             self.consider_paging_in(file, &signs, read.end);
         }
         if signs.is_announced {

@@ -33,6 +33,14 @@ fn request_length(distance: u64) -> u64 {
     (distance / 4).next_multiple_of(PIECE).clamp(PIECE, LONGEST_REQUEST)
 }
 
+/// The first request for a gap. It ends where a piece does, so that those after it can be written to the disk directly.
+fn request(gap: Range<u64>, length: u64) -> Range<u64> {
+    if gap.end - gap.start <= length {
+        return gap;
+    }
+    gap.start..(gap.start + length) / PIECE * PIECE
+}
+
 /// A range that is marked as coming. Whatever has not arrived when it is dropped is missing again.
 struct Claim {
     object: Arc<Object>,
@@ -102,8 +110,7 @@ impl Object {
         let range = if self.is_small() { &(0..self.meta.size) } else { range };
         while let Some(gap) = state.pieces.first_gap(range) {
             // A long header or footer comes over several connections.
-            let end = if self.is_small() { gap.end } else { gap.end.min(gap.start + 2 * PIECE) };
-            let claim = self.claim(state, gap.start..end);
+            let claim = self.claim(state, if self.is_small() { gap } else { request(gap, 2 * PIECE) });
             tokio::spawn(async move {
                 let object = &claim.object;
                 let permit = object.reader.transfers.admit(Priority::Demand, request_memory(object.meta.size)).await;
@@ -167,7 +174,7 @@ impl Object {
         while let Some(part) = state.parts.front() {
             if let Some(gap) = state.pieces.first_gap(part) {
                 let length = request_length(state.fetched.saturating_sub(served));
-                return Some(gap.start..gap.end.min(gap.start + length));
+                return Some(request(gap, length));
             }
             state.parts.pop_front();
         }
@@ -180,7 +187,7 @@ impl Object {
             // A window moves on a little at each read. Waiting for a full request's worth saves many short ones.
             let worthwhile = gap.end - gap.start >= length || gap.end < soon.end || gap.end == size || distance == 0;
             if worthwhile && distance <= furthest && nearest.as_ref().is_none_or(|(least, _)| distance < *least) {
-                nearest = Some((distance, gap.start..gap.end.min(gap.start + length)));
+                nearest = Some((distance, request(gap, length)));
             }
         }
         if let Some((_, range)) = nearest {
@@ -195,7 +202,7 @@ impl Object {
         let gap = state.pieces.first_gap(&(state.fill_from..size)).or_else(|| state.pieces.first_gap(&(0..size)))?;
         // A request cannot be taken back, so a guess begins with short ones, in case the link turns out to be full.
         let length = if state.is_guess { request_length(state.fetched) } else { LONGEST_REQUEST };
-        Some(gap.start..gap.end.min(gap.start + length))
+        Some(request(gap, length))
     }
 
     fn must_wait_for_disk(&self, state: &State, range: &Range<u64>) -> bool {

@@ -24,6 +24,8 @@ use crate::{Error, MIB, Result, SMALL_FILE, Time};
 const FIRST_REACH: u64 = 64 * MIB;
 /// How far ahead of a reader the disk is asked for what it holds.
 const DISK_READAHEAD: u64 = 4 * MIB;
+/// The kernel drops pages only in whole folios.
+const LARGEST_FOLIO: u64 = 2 * MIB;
 
 pub struct Object {
     pub(super) reader: Arc<Reader>,
@@ -214,6 +216,15 @@ impl Object {
             }
         }
         Ok(parts)
+    }
+
+    /// The mount's own pages now hold this read, and what came before it. Those of the cache's file are a second copy.
+    pub fn drop_second_copy(&self, read: &Range<u64>) {
+        let boundary = read.end / LARGEST_FOLIO * LARGEST_FOLIO;
+        // It stays a little behind, since reads arrive out of order.
+        let Some(start) = boundary.checked_sub(2 * LARGEST_FOLIO).filter(|_| boundary > read.start) else { return };
+        let blob = self.state.lock().blob.clone();
+        blob.inspect(|blob| blob.forget_pages(&(start..start + LARGEST_FOLIO)));
     }
 
     /// The range, if that takes no request. This touches the disk.

@@ -10,6 +10,8 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{io, thread};
 
 use anyhow::ensure;
 use feedfs_core::fs::PageIn;
@@ -21,9 +23,9 @@ use tokio::sync::Semaphore;
 const AT_ONCE: usize = 8;
 /// The most that the kernel reads for one piece of advice, in a file that is read in order.
 const STEP: NonZero<u64> = NonZero::new(256 << 10).unwrap();
-/// How many steps may be under way, and how many are waited for at once.
+/// How many steps may be under way.
 const AHEAD: u64 = 128;
-const STRIDE: u64 = 16;
+const MOST_THREADS: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Pager {
@@ -41,13 +43,27 @@ impl Pager {
         fadvise(&file, 0, None, Advice::Sequential)?;
         let steps = found.len().div_ceil(STEP.get());
         let offset_of = |step: u64| (self.from / STEP + step) % steps * STEP.get();
-        for step in 0..steps {
-            if step >= AHEAD && step % STRIDE == 0 {
-                file.read_at(&mut [0], offset_of(step - AHEAD))?;
+        let next = AtomicU64::new(0);
+        let advise = || -> io::Result<()> {
+            loop {
+                let step = next.fetch_add(1, Relaxed);
+                if step >= steps {
+                    return Ok(());
+                }
+                if step >= AHEAD {
+                    file.read_at(&mut [0], offset_of(step - AHEAD))?;
+                }
+                fadvise(&file, offset_of(step), Some(STEP), Advice::WillNeed)?;
             }
-            fadvise(&file, offset_of(step), Some(STEP), Advice::WillNeed)?;
-        }
-        Ok(())
+        };
+        // The thread that advises also gets the pages, which is most of the work.
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        thread::scope(|scope| {
+            for _ in 1..threads {
+                scope.spawn(advise);
+            }
+            Ok(advise()?)
+        })
     }
 }
 
