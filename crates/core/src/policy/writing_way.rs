@@ -12,8 +12,8 @@ const FAST_DISK: f64 = 400e6;
 const SAMPLE: u64 = 32 * MIB;
 /// A disk that was slow, or that refused, is tried again after this long.
 const REST: Duration = Duration::from_secs(60);
-/// One slow sample may be a busy moment.
-const SLOW_SAMPLES: u32 = 2;
+/// A few slow samples in a row may be a busy moment of the disk or the CPU.
+const SLOW_SAMPLES: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Way {
@@ -70,7 +70,7 @@ mod tests {
         for (micros_a_write, expected) in [(500, Way::Direct), (8000, Way::Buffered)] {
             let mut meter = Speedometer::default();
             let mut now = Time(1 << 40);
-            for _ in 0..64 {
+            for _ in 0..256 {
                 now = now + Duration::from_millis(100);
                 meter.began(now);
                 now = now + Duration::from_micros(micros_a_write);

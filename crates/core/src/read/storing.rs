@@ -87,7 +87,8 @@ impl Object {
         }
         let reach = self.reach(state);
         // A window begins after the read that is waiting now.
-        let is_ahead_of = |soon: &Range<u64>| range.end + 2 * PIECE > soon.start && range.start < soon.start + reach;
+        let is_ahead_of =
+            |soon: &Range<u64>| range.end + 2 * PIECE > soon.start && range.start < soon.end.min(soon.start + reach);
         state.soon.iter().any(is_ahead_of)
     }
 
