@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 use super::{Fs, Notice};
 use crate::MIB;
 use crate::namespace::{File, Ino};
-use crate::read::Signs;
+use crate::read::{Object, Signs};
 
 /// Less is read before a helper has started.
 const LEAST_SIZE: u64 = 32 * MIB;
@@ -44,7 +44,7 @@ pub enum Paging {
 }
 
 impl Fs {
-    pub(super) fn consider_paging_in(&self, file: &File, signs: &Signs, from: u64) {
+    pub(super) fn consider_paging_in(&self, file: &File, object: &Object, signs: &Signs, from: u64) {
         let is_called_for = signs.is_read_in_bulk && (signs.is_loading_model || file.is_paged());
         let fits = (LEAST_SIZE..self.settings.limits.memory / 2).contains(&file.size());
         if !is_called_for || !fits || self.settings.prefetch_limit < file.size() {
@@ -59,6 +59,7 @@ impl Fs {
             Some(is_wanted)
         });
         if let Some(is_wanted) = is_wanted.flatten() {
+            object.expect_pager();
             let path = file.key()[self.namespace.root.prefix.len()..].into();
             self.notify(Notice::PageIn(PageIn { path, ino: file.ino(), from, is_wanted }));
         }

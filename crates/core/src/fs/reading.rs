@@ -83,7 +83,7 @@ impl Fs {
         let signs = object.signs();
         if route == Route::PageCache {
             object.drop_second_copy(read);
-            self.consider_paging_in(file, &signs, read.end);
+            self.consider_paging_in(file, object, &signs, read.end);
         }
         if signs.is_announced {
             self.prefetcher.read_range(file.ino(), read.clone());

@@ -12,6 +12,8 @@ use crate::{MIB, Time};
 const LEAST_WAITS: u32 = 8;
 /// How far a reader of tensors is expected to go on from where it is.
 const MODEL_WINDOW: u64 = 64 * MIB;
+/// Enough for the few GB a second at which the kernel takes pages in.
+const PAGER_WINDOW: u64 = 384 * MIB;
 
 /// Whether the rest of the file is wanted.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,6 +34,8 @@ pub struct Guide {
     size: u64,
     layout: Option<Layout>,
     appetite: Appetite,
+    /// A pager reads all of it in order. What is fetched further ahead than that needs would have to be read back.
+    pub is_paged_in: bool,
     waits: u32,
     /// The time in which any scattered read was waiting, up to `waited_until`.
     waited: Duration,
@@ -56,6 +60,7 @@ impl Guide {
             size,
             layout: None,
             appetite: Appetite::Earned,
+            is_paged_in: false,
             waits: 0,
             waited: Duration::ZERO,
             waited_until: Time::NEVER,
@@ -106,6 +111,7 @@ impl Guide {
         // A file that was mostly read is finished after it is closed, so that the next open finds it whole.
         let goes_on = is_open || self.streams.served() >= self.size / 2;
         match self.appetite {
+            _ if self.is_paged_in => 0,
             Appetite::Earned if goes_on => self.streams.fill_allowance(),
             Appetite::Tensors if goes_on => u64::MAX,
             // Such a reader may open it again for every batch.
@@ -116,6 +122,7 @@ impl Guide {
 
     /// `room` is how many bytes all streams together may be ahead, and `reach` how many of those memory can hold.
     pub fn read(&mut self, read: &Range<u64>, room: u64, reach: u64) -> Plan {
+        let room = if self.is_paged_in { room.min(reach).min(PAGER_WINDOW) } else { room };
         let mut advice = self.streams.read(read, room);
         let mut parts = Vec::new();
         let layout = self.layout.as_mut().filter(|_| self.appetite != Appetite::Announced);

@@ -254,6 +254,7 @@ impl Drop for Handle {
         state.handles -= 1;
         if state.handles == 0 {
             self.set_streaming(&mut state, false);
+            state.guide.is_paged_in = false;
             if !state.guide.is_announced() {
                 state.parts.clear();
             }

@@ -121,6 +121,11 @@ impl Object {
         }
     }
 
+    /// Until the file is closed.
+    pub fn expect_pager(&self) {
+        self.state.lock().guide.is_paged_in = true;
+    }
+
     /// Caches the first `room` bytes of these columns of a table that nobody has opened yet.
     pub async fn fetch_columns(self: &Arc<Self>, columns: &BTreeSet<u32>, room: u64) {
         self.study(End::Tail, None).await;
