@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use super::Fs;
 use super::inodes::{Admission, Mode};
@@ -13,13 +12,10 @@ use crate::cache::Blob;
 use crate::meters::Counter;
 use crate::namespace::{Entry, File, Ino};
 use crate::policy::kernel_path::{Facts, Kernel};
-use crate::policy::layout::End;
 use crate::policy::text::Name;
 use crate::status::KernelPaths;
 use crate::write::Draft;
 use crate::{Error, Result, SMALL_FILE};
-
-const SHARD_WAIT: Duration = Duration::from_secs(1);
 
 pub enum Opened {
     /// Through the page cache, which keeps its pages between opens.
@@ -101,22 +97,7 @@ impl Fs {
     pub async fn prepare_open(&self, ino: Ino, thread: u32) -> Result<()> {
         let file = self.file(ino)?;
         self.namespace.reach(&Entry::File(file.clone()), thread).await?;
-        self.wait_for_shard(&file).await;
         self.secure_bytes(&file).await
-    }
-
-    /// An open that finds a file whole passes through, which cannot begin later. For a model's shard that is about to be
-    /// mapped, that saves more than a short wait costs.
-    async fn wait_for_shard(&self, file: &File) {
-        let may_pass_through = self.paths.kernel().passthrough && self.paths.refusal.get().is_none();
-        if may_pass_through
-            && file.size() > SMALL_FILE
-            && End::of(file.name()) == Some(End::Head)
-            && self.inodes.opens(file.ino()) == (0, 0)
-            && let Some(object) = self.reader.nearly_fetched(file, SHARD_WAIT)
-        {
-            drop(tokio::time::timeout(2 * SHARD_WAIT, object.settled()).await);
-        }
     }
 
     /// Whether [`Fs::prepare_open`] is going to fetch the file.

@@ -147,17 +147,6 @@ impl Reader {
             .filter(Blob::is_verified)
     }
 
-    /// The file, if it is being fetched whole before any program has read it, and that should end within this time.
-    pub fn nearly_fetched(&self, file: &File, within: Duration) -> Option<Arc<Object>> {
-        let known = self.objects.lock().get(&self.id(file)).cloned();
-        let object = known?.upgrade()?;
-        let state = object.state.lock();
-        let is_filling = state.wanted_whole && !state.is_guess && state.handles == 0 && state.caching == Caching::Whole;
-        let left = file.size().saturating_sub(state.fetched);
-        drop(state);
-        (is_filling && self.transfers.time_for(left) < within).then_some(object)
-    }
-
     /// Whether fetching it would be of no use.
     pub fn has(&self, file: &File) -> bool {
         file.size() == 0 || self.cache.presence(self.id(file)) >= Presence::Complete
