@@ -108,15 +108,16 @@ def mapped(run: Run) -> None:
 def column(run: Run) -> None:
     def read(path: str, tables: int, side: str) -> Figures:
         work = f"A Parquet column of 3.6% in {tables} of {TABLES} files"
-        with run.mount("feedfs", bucket, []) as root, bucket.counting() as counted:
+        library, *flags = side.split()
+        with run.mount("feedfs", bucket, flags) as root, bucket.counting() as counted:
             libraries = "polars" if side == "polars" else ARROW
             source = "sim" if side == "s3" else root
-            yield f"{work}, seconds", consume(run, bucket, libraries, "read_column", side, f"{source}/{path}")
+            yield f"{work}, seconds", consume(run, bucket, libraries, "read_column", library, f"{source}/{path}")
             # What is fetched ahead may end after the reader.
             time.sleep(0.5)
         yield f"{work}, fetched ÷ its size", counted["bytes"] / (size / 28 * tables / TABLES)
 
-    sides = ["s3", "pyarrow", "pandas", *(["polars"] if has("polars") else [])]
+    sides = ["s3", "pyarrow", "pyarrow --ttl 60", "pandas", *(["polars"] if has("polars") else [])]
     with serve([]) as bucket:
         size = upload(run, bucket, ARROW, "make_tables")
         compare(run, sides, partial(read, "data/part-1.parquet", 1))

@@ -96,6 +96,7 @@ impl Fs {
     /// unless that is known well enough.
     pub async fn prepare_open(&self, ino: Ino, thread: u32) -> Result<()> {
         let file = self.file(ino)?;
+        self.reader.expect_open(&file);
         self.namespace.reach(&Entry::File(file.clone()), thread).await?;
         self.secure_bytes(&file).await
     }

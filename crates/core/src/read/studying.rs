@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Object;
 use super::pieces::Place;
-use crate::KIB;
+use super::{Object, Reader};
+use crate::namespace::File;
 use crate::policy::guide::aligned;
 use crate::policy::layout::{self, End, Puzzle};
 use crate::policy::readahead::FIRST_FETCH;
 use crate::threads::on_disk_thread;
+use crate::{KIB, SMALL_FILE};
 
 /// Most footers are shorter.
 const FIRST_TAIL: u64 = 64 * KIB;
@@ -41,6 +42,16 @@ pub(super) struct Studies {
     has_begun: [bool; 2],
     has_told_of_model: bool,
     columns_told: usize,
+}
+
+impl Reader {
+    /// A table's reader begins with its footer, which can come while its open is being checked.
+    pub fn expect_open(self: &Arc<Self>, file: &File) {
+        if file.size() > SMALL_FILE && End::of(file.name()) == Some(End::Tail) && !self.has(file) {
+            let handle = self.open(file, false);
+            tokio::spawn(async move { handle.peek(End::Tail.range(FIRST_TAIL, handle.meta.size)).await });
+        }
+    }
 }
 
 impl Object {

@@ -62,7 +62,8 @@ impl Table {
             let overlap = read.end.min(chunk.range.end) - read.start.max(chunk.range.start);
             chunk.served = chunk.served.saturating_add(overlap.try_into().unwrap_or(u32::MAX));
             // The faults of a mapping spill into the neighbours, so to touch a chunk is not enough.
-            let begins_there = (read.start..read.start + PAGE).contains(&chunk.range.start);
+            // So does the last page of a chunk.
+            let begins_there = (read.start..read.start + PAGE).contains(&chunk.range.start) && overlap > PAGE;
             let is_half_read = 2 * u64::from(chunk.served) > chunk.range.end - chunk.range.start;
             if (begins_there || is_half_read) && self.wanted.insert(chunk.column) {
                 self.wanted_bytes += self.column_bytes[chunk.column as usize];

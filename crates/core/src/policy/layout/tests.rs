@@ -111,6 +111,9 @@ fn a_column_brings_the_same_one_of_the_next_row_groups() {
     let spill = chunk(3, 3).end - 64 * KIB..chunk(3, 3).end + 64 * KIB;
     let Guidance::Parts(parts) = table.read(&spill, MIB) else { panic!() };
     assert_eq!(parts, [spill.start..chunk(3, 3).end, chunk(4, 3), chunk(5, 3)]);
+    let last_page = chunk(4, 3).end - 100..chunk(4, 3).end + 3996;
+    let Guidance::Parts(parts) = table.read(&last_page, 1) else { panic!() };
+    assert_eq!((parts.len(), parts[0].end), (1, chunk(4, 3).end));
 
     let whole_group = chunk(4, 0).start..chunk(5, 0).start;
     assert_eq!(table.read(&whole_group, u64::MAX), Guidance::Usual);
