@@ -70,6 +70,11 @@ impl Fs {
         }
     }
 
+    async fn is_making(&self, folder: &Arc<Folder>, name: &str, thread: u32) -> bool {
+        let Some(writer) = &self.writer else { return false };
+        self.namespace.known(folder, name).is_none() && writer.surroundings.processes.is_making(thread, name).await
+    }
+
     pub async fn lookup(&self, parent: Ino, name: &str, thread: u32) -> Result<Found> {
         self.wait_for_orphaned_change(parent, name).await;
         let mut versions_lost = 0;
@@ -77,7 +82,15 @@ impl Fs {
             let folder = self.present_folder(parent).await?;
             let is_renaming =
                 || self.writer.as_ref().is_some_and(|writer| writer.surroundings.processes.is_renaming(thread));
-            let outcome = self.namespace.sight(&folder, name, thread, is_renaming).await;
+            let is_making = self.is_making(&folder, name, thread).await;
+            let outcome = if is_making && self.namespace.presume_free(&folder, name, thread) {
+                Ok(Sighting { entry: None, lease: Duration::ZERO })
+            } else {
+                self.namespace.sight(&folder, name, thread, is_renaming).await
+            };
+            if is_making && matches!(outcome, Ok(Sighting { entry: None, .. })) {
+                self.namespace.found_free(thread);
+            }
             // It has been renamed or replaced meanwhile, so the index has not taken the answer in.
             if folder.is_gone() && !Arc::ptr_eq(&folder, &self.present_folder(parent).await?) {
                 continue;

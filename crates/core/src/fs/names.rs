@@ -12,7 +12,7 @@ use super::{Fs, Notice};
 use crate::namespace::{Entry, Folder, Ino};
 use crate::policy::links::stays_inside;
 use crate::threads::detached;
-use crate::{Error, Result};
+use crate::{Error, Result, Time};
 
 pub(super) const LONGEST_KEY: usize = 1024;
 /// S3 allows 2 KB of metadata, and a target may have to be encoded.
@@ -179,12 +179,15 @@ impl Fs {
             if fs.namespace.known(&folder, &name).is_some() {
                 return Err(Error::Stale);
             }
+            let began = Time::now();
             if !fs.writer()?.mark_folder(&format!("{}{name}/", folder.prefix)).await? {
                 // Another machine was first. Looking again finds its folder, also where listings lag behind.
                 fs.namespace.expect_folder(&folder, &name);
                 return Err(Error::Stale);
             }
-            Ok(fs.namespace.record_folder(&folder, &name, None))
+            let made = fs.namespace.record_folder(&folder, &name, None);
+            fs.namespace.note_empty(&made, began);
+            Ok(made)
         });
         // Only here, since a caller that has stopped waiting will not count it.
         Ok(self.new_node(&Entry::Folder(made.await?), maker))

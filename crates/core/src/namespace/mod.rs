@@ -8,6 +8,7 @@ mod freshness;
 mod index;
 mod inodes;
 mod listing;
+mod making;
 mod survey;
 
 use std::collections::HashMap;
@@ -32,6 +33,7 @@ use self::index::Index;
 use self::listing::Waiter;
 pub(crate) use self::listing::is_name;
 use crate::policy::survey::SurveyId;
+use crate::policy::trust::Makers;
 use crate::transfer::Transfers;
 use crate::{Error, Result, Settings, Time, Ttl};
 
@@ -49,6 +51,7 @@ pub struct Namespace {
     absence_ttl: Option<Duration>,
     is_close_to_open: bool,
     trust: Trust,
+    makers: Mutex<Makers>,
 }
 
 #[derive(Default)]
@@ -93,6 +96,7 @@ impl Namespace {
             absence_ttl: settings.absence_ttl,
             is_close_to_open: settings.is_close_to_open,
             trust: Trust::default(),
+            makers: Mutex::default(),
         })
     }
 

@@ -25,6 +25,9 @@ pub trait Processes: Send + Sync {
     /// Whether it is known to do so in order to rename it.
     fn is_renaming(&self, thread: u32) -> bool;
 
+    /// Whether it is known to do so in order to make that very name anew.
+    fn is_making(&self, thread: u32, name: &str) -> BoxFuture<'static, bool>;
+
     /// Whether the thread is known to be closing a file with a call that reports no error of that, as shells do.
     fn drops_errors(&self, thread: u32) -> bool;
 }

@@ -47,6 +47,10 @@ impl Processes for Orderly {
         false
     }
 
+    fn is_making(&self, _: u32, _: &str) -> BoxFuture<'static, bool> {
+        async { false }.boxed()
+    }
+
     fn is_deleting(&self, _: u32) -> bool {
         false
     }

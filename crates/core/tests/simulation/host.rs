@@ -19,6 +19,8 @@ pub struct Process {
     pub mapped: Option<Ino>,
     pub is_deleting: bool,
     pub is_renaming: bool,
+    /// The name that its open makes anew.
+    pub making: Option<String>,
 }
 
 #[derive(Default)]
@@ -67,6 +69,12 @@ impl Processes for Host {
 
     fn is_renaming(&self, thread: u32) -> bool {
         self.0.lock().processes.get(&thread).is_some_and(|process| process.is_renaming)
+    }
+
+    fn is_making(&self, thread: u32, name: &str) -> BoxFuture<'static, bool> {
+        let state = self.0.lock();
+        let is_making = state.processes.get(&thread).is_some_and(|process| process.making.as_deref() == Some(name));
+        Box::pin(std::future::ready(is_making && state.may_trace))
     }
 
     fn is_deleting(&self, thread: u32) -> bool {

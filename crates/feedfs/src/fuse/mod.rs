@@ -4,6 +4,7 @@ mod adapter;
 mod attributes;
 mod guard;
 mod locks;
+mod making;
 mod mountpoint;
 mod opening;
 mod operations;

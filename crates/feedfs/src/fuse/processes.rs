@@ -13,11 +13,13 @@ use std::time::Duration;
 
 use feedfs_core::fs::{Closer, Fate, Holding, Ino, Processes, Question};
 use futures::FutureExt;
-use futures::future::BoxFuture;
+use futures::future::{self, BoxFuture};
 use procfs::FromRead;
 use procfs::process::{MMPermissions, MemoryMaps, Stat, StatFlags, Syscall};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::process::Signal;
+
+use super::making;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -111,12 +113,21 @@ impl Processes for Proc {
     }
 
     fn holding(&self, question: Question, file: Ino) -> BoxFuture<'static, Option<Holding>> {
-        let (sender, answer) = tokio::sync::oneshot::channel();
-        if let Some(&(major, minor)) = self.device.get() {
-            let look = move || sender.send(holding(question, (major, minor, file.0))).is_ok();
-            let _ = std::thread::Builder::new().name("inspect".into()).spawn(look);
+        let Some(&(major, minor)) = self.device.get() else { return future::ready(None).boxed() };
+        on_own_thread(move || holding(question, (major, minor, file.0))).map(Option::flatten).boxed()
+    }
+
+    fn is_making(&self, thread: u32, name: &str) -> BoxFuture<'static, bool> {
+        if !self.is_usable || thread == 0 {
+            return future::ready(false).boxed();
         }
-        async { tokio::time::timeout(PATIENCE, answer).await.ok()?.ok()? }.boxed()
+        if making::is_copier(thread) {
+            return future::ready(true).boxed();
+        }
+        let path = call_and_arguments(thread).and_then(|(call, arguments)| making::new_path(call, &arguments));
+        let Some(address) = path else { return future::ready(false).boxed() };
+        let name = name.to_owned();
+        on_own_thread(move || making::ends_with(thread, address, &name)).map(|found| found == Some(true)).boxed()
     }
 
     fn is_deleting(&self, thread: u32) -> bool {
@@ -142,13 +153,25 @@ impl Processes for Proc {
     }
 }
 
+/// None if there is no answer in time.
+fn on_own_thread<T: Send + 'static>(look: impl FnOnce() -> T + Send + 'static) -> impl Future<Output = Option<T>> {
+    let (sender, answer) = tokio::sync::oneshot::channel();
+    let _ = std::thread::Builder::new().name("inspect".into()).spawn(move || sender.send(look()).is_ok());
+    async { tokio::time::timeout(PATIENCE, answer).await.ok()?.ok() }
+}
+
 /// The call that a thread is waiting in.
 fn system_call(thread: u32) -> Option<libc::c_long> {
+    Some(call_and_arguments(thread)?.0)
+}
+
+fn call_and_arguments(thread: u32) -> Option<(libc::c_long, [u64; 6])> {
     // One that is closing files in `exec` has this locked, and has no program yet.
     Status::of(thread).ok()?.program_kib.filter(|size| *size > 0)?;
     // It may not have gone to sleep yet.
     let mut calls = (0..100).map(|_| read(thread, "syscall")).skip_while(|call| matches!(call, Ok(Syscall::Running)));
-    if let Syscall::Blocked { syscall_number, .. } = calls.next()?.ok()? { Some(syscall_number) } else { None }
+    let Syscall::Blocked { syscall_number, argument_registers, .. } = calls.next()?.ok()? else { return None };
+    Some((syscall_number, argument_registers))
 }
 
 /// Whether `/proc` shows us what it shows only to a debugger.

@@ -17,6 +17,7 @@ mod lifecycle;
 mod locks;
 mod logs;
 mod machines;
+mod making;
 mod minio;
 mod mock;
 mod posix;

@@ -2,12 +2,14 @@
 //!
 //! As a rule it may not: an open, or a check for a name, sees what any machine has closed. The exceptions are where
 //! that would cost a round trip for each of thousands of calls. [`Reading`] has the one for a dataset, and [`Askers`]
-//! those for loops, scans and walks.
+//! those for loops, scans and walks. [`Makers`] has the one for many new names.
 
 mod askers;
+mod makers;
 mod names;
 mod reading;
 
 pub use askers::{Answered, Askers, Listed, NameId, Rest};
+pub use makers::Makers;
 pub use names::{is_checkpoint_folder, is_ranks_shard, looks_like_checkpoint};
 pub use reading::{Reading, Sort};

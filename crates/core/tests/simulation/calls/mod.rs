@@ -151,6 +151,7 @@ impl Calls {
             mapped: None,
             is_deleting: false,
             is_renaming: false,
+            making: None,
         };
         self.system.host.0.lock().processes.insert(id, process);
         self.processes.borrow_mut().push(id);
@@ -281,6 +282,7 @@ impl Calls {
         let open = async |distrust| {
             let (kernel, fs) = (self.kernel(), &self.kernel().fs);
             let (parent, name) = kernel.parent_of(path, intent.thread, distrust).await?;
+            self.change_process(process, |maker| maker.making = intent.truncates.then(|| name.into()));
             let mut found = kernel.step(&parent, name, intent.thread, distrust).await?;
             if found.is_none() {
                 let _lock = parent.lock.write().await;
@@ -305,10 +307,9 @@ impl Calls {
             }
             Ok(self.describe(process, inode.clone(), Some(id), opened, intent.appends))
         };
-        self.log(
-            format!("open {path} for work {work}, {:?}", (intent.truncates, intent.appends)),
-            with_retry(open).await,
-        )
+        let outcome = with_retry(open).await;
+        self.change_process(process, |maker| maker.making = None);
+        self.log(format!("open {path} for work {work}, {:?}", (intent.truncates, intent.appends)), outcome)
     }
 
     /// Without a process, the kernel writes back a mapping.
