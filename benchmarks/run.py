@@ -17,6 +17,7 @@ import layouts
 import limits
 import machines
 import names
+import preparing
 import reading
 import scale
 import staging
@@ -34,6 +35,7 @@ MODULES = (
     layouts,
     names,
     writing,
+    preparing,
     staging,
     interfaces,
     experiments,
