@@ -12,6 +12,8 @@ use futures::{Stream, StreamExt, stream};
 use crate::{Algorithm, Error, Hasher, Meta, Properties, Result, Version};
 
 const CHUNK: u64 = 512 << 10;
+/// Hashing this much takes about as long as handing it to another thread and back.
+const HASHED_ON_THE_SPOT: usize = 64 << 10;
 
 /// An object to be written. The write fails with [`Error::Conflict`] unless the key is as expected.
 #[derive(Clone, Debug)]
@@ -116,15 +118,18 @@ impl Payload {
         self.range.clone().step_by(CHUNK as usize)
     }
 
-    fn read(&self, offset: u64, buffer: &mut Vec<u8>) -> io::Result<()> {
+    /// The chunk at this offset. One from a file is read into `buffer`.
+    fn read<'a>(&'a self, offset: u64, buffer: &'a mut Vec<u8>) -> io::Result<&'a [u8]> {
         let length = CHUNK.min(self.range.end - offset) as usize;
-        buffer.clear();
-        buffer.reserve_exact(length);
         match &self.place {
-            Place::Memory(bytes) => buffer.extend_from_slice(&bytes[offset as usize..][..length]),
-            Place::File(file) => read_onto(file, offset, length, buffer)?,
+            Place::Memory(bytes) => Ok(&bytes[offset as usize..][..length]),
+            Place::File(file) => {
+                buffer.clear();
+                buffer.reserve_exact(length);
+                read_onto(file, offset, length, buffer)?;
+                Ok(buffer)
+            }
         }
-        Ok(())
     }
 
     /// Folds every chunk, with its offset, into `state` on a thread that may block.
@@ -136,7 +141,7 @@ impl Payload {
         let (payload, mut buffer) = (self.clone(), Vec::new());
         crate::blocking(move || {
             for offset in payload.offsets() {
-                let done = payload.read(offset, &mut buffer).and_then(|()| step(&mut state, offset, &buffer));
+                let done = payload.read(offset, &mut buffer).and_then(|chunk| step(&mut state, offset, chunk));
                 done.map_err(|error| Error::Refused(format!("cannot send the staged bytes: {error}")))?;
             }
             Ok(state)
@@ -146,6 +151,13 @@ impl Payload {
 
     /// In base64, as headers carry it.
     pub(crate) async fn checksum(&self, algorithm: Algorithm) -> Result<String> {
+        if let Place::Memory(bytes) = &self.place
+            && bytes.len() <= HASHED_ON_THE_SPOT
+        {
+            let mut hasher = algorithm.hasher();
+            hasher.update(bytes);
+            return Ok(hasher.finish().base64());
+        }
         let update = |hasher: &mut Hasher, _, bytes: &[u8]| {
             hasher.update(bytes);
             Ok(())
@@ -158,9 +170,12 @@ impl Payload {
         let payload = self.clone();
         stream::iter(self.offsets()).map(move |offset| {
             let mut buffer = Vec::new();
-            payload.read(offset, &mut buffer)?;
-            payload.sent.fetch_add(buffer.len() as u64, Relaxed);
-            Ok(buffer.into())
+            let chunk = payload.read(offset, &mut buffer)?;
+            payload.sent.fetch_add(chunk.len() as u64, Relaxed);
+            Ok(match &payload.place {
+                Place::Memory(bytes) => bytes.slice_ref(chunk),
+                Place::File(_) => buffer.into(),
+            })
         })
     }
 }
