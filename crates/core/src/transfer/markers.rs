@@ -1,6 +1,6 @@
 //! Other tools' ways to mark the folder `d/`: an empty object `d` that says it is one, and Hadoop's `d_$folder$`.
 
-use feedfs_store::{Error, Feature, Item, Page, Result};
+use feedfs_store::{Error, Feature, Item, Page, Payload, Result, Target, new_id};
 
 use super::Transfers;
 
@@ -40,6 +40,14 @@ impl Transfers {
         let hadoops = format!("{name}{HADOOP_SUFFIX}");
         let (plain, hadoops) = futures::try_join!(self.head(name), self.head(&hadoops))?;
         Ok(plain.is_some_and(|head| head.marks_folder()) || hadoops.is_some_and(|head| head.meta.size == 0))
+    }
+
+    /// Stores feedfs's own marker for `folder`, which ends in `/`. Returns false if its key was taken.
+    pub async fn mark_folder(&self, folder: &str) -> Result<bool> {
+        match self.put(&Target::new(folder, None, new_id()), &Payload::empty(), None).await {
+            Err(Error::Conflict) => Ok(false),
+            outcome => outcome.map(|_| true),
+        }
     }
 
     /// One attempt at deleting every marker of a folder.

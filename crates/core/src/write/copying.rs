@@ -36,7 +36,7 @@ impl Writer {
         } else if size <= self.part_size {
             return Some(self.relay_whole(original, target).await);
         } else {
-            Source::Relayed
+            Source::Relayed(self.clone())
         };
         let layout = self.layout(size);
         let mut parts = Parts::begin(self, target.clone(), Some(original.clone()), layout);

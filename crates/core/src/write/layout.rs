@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use feedfs_store::{Capabilities, Feature};
+
 pub const LARGEST_FILE: u64 = 5 << 40;
 const MOST_PARTS: u64 = 10_000;
 /// Growing parts double after each this many, so that they reach past the largest file.
@@ -19,7 +21,12 @@ pub enum Layout {
 }
 
 impl Layout {
-    pub fn equal(smallest_part: u64, size: u64) -> Self {
+    /// For an object of this size in this store.
+    pub fn suiting(store: &Capabilities, smallest_part: u64, size: u64) -> Self {
+        if store.has(Feature::UnevenParts) { Self::Growing(smallest_part) } else { Self::equal(smallest_part, size) }
+    }
+
+    fn equal(smallest_part: u64, size: u64) -> Self {
         let mut part = smallest_part;
         while size.div_ceil(part) > MOST_PARTS {
             part *= STEP;

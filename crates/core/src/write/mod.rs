@@ -25,7 +25,9 @@ mod writer;
 
 pub use draft::{Afterlife, Draft, Stat};
 pub use editing::Change;
+pub use layout::{LARGEST_FILE, Layout};
 pub use leases::{Attempt, Lease};
+pub use parts::{Owner, Parts, Source};
 pub use recovered::{Kept, KeptState, Recovered, shown};
 pub use recovery::Destination;
 pub use renaming::Renaming;

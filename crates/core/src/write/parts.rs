@@ -1,6 +1,6 @@
 //! An upload in parts, any of which can be sent early and sent again.
 //!
-//! It is noted in the staging folder while it exists, and aborted when it is dropped without having been committed.
+//! Its owner keeps a note of it while it exists. It is aborted when it is dropped without having been committed.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,6 +16,38 @@ use super::layout::Layout;
 use super::notes::Note;
 use super::writer::Writer;
 use crate::Result;
+use crate::transfer::Transfers;
+
+/// Whom an upload is made for. The upload holds on to its owner until it has been committed or aborted.
+pub trait Owner: Send + Sync + 'static {
+    fn transfers(&self) -> &Transfers;
+
+    /// Whether an object keeps the properties of the one that it replaces, which may take a request.
+    fn keeps_properties(&self) -> bool;
+
+    /// Leaves a note from which the upload can be aborted after a crash. `id` is fit for a file's name.
+    fn note(&self, id: &str, upload: &Upload) -> std::io::Result<()>;
+
+    fn drop_note(&self, id: &str);
+}
+
+impl Owner for Writer {
+    fn transfers(&self) -> &Transfers {
+        &self.transfers
+    }
+
+    fn keeps_properties(&self) -> bool {
+        true
+    }
+
+    fn note(&self, id: &str, upload: &Upload) -> std::io::Result<()> {
+        self.unsent.own.note(id, &Note::Upload { key: upload.key.clone(), id: upload.id.clone() })
+    }
+
+    fn drop_note(&self, id: &str) {
+        self.unsent.own.drop_note(id);
+    }
+}
 
 #[derive(Clone)]
 pub enum Source {
@@ -23,7 +55,7 @@ pub enum Source {
     /// The same range of the original.
     Copy,
     /// The same, by way of this machine.
-    Relayed,
+    Relayed(Arc<Writer>),
 }
 
 type Outcome<T> = Shared<BoxFuture<'static, Result<T>>>;
@@ -45,7 +77,7 @@ struct Sent {
 
 /// What the tasks of one upload share. The last of them to end clears up.
 struct Common {
-    writer: Arc<Writer>,
+    owner: Arc<dyn Owner>,
     target: Target,
     original: Option<Original>,
     upload: OnceLock<Upload>,
@@ -63,9 +95,9 @@ pub struct Parts {
 }
 
 impl Parts {
-    pub fn begin(writer: &Arc<Writer>, target: Target, original: Option<Original>, layout: Layout) -> Self {
+    pub fn begin(owner: &Arc<impl Owner>, target: Target, original: Option<Original>, layout: Layout) -> Self {
         let common = Arc::new(Common {
-            writer: writer.clone(),
+            owner: owner.clone(),
             target,
             original,
             upload: OnceLock::new(),
@@ -114,13 +146,13 @@ impl Parts {
                 return Err(error);
             }
             let (upload, _) = begun.await?;
-            let transfers = &common.writer.transfers;
+            let transfers = common.owner.transfers();
             let original = || common.original.as_ref().expect("only an upload with an original copies");
             Ok(match source {
                 Source::Staged(payload) => transfers.put_part(&upload, number, &payload).await?,
                 Source::Copy => transfers.copy_part(&upload, number, original(), &copied).await?,
-                Source::Relayed => {
-                    let (payload, _room) = common.writer.fetch_to_relay(original(), copied).await?;
+                Source::Relayed(writer) => {
+                    let (payload, _room) = writer.fetch_to_relay(original(), copied).await?;
                     transfers.put_part(&upload, number, &payload).await?
                 }
             })
@@ -129,13 +161,18 @@ impl Parts {
         self.sent.insert(number, Sent { range, is_outdated: false, outcome: outcome(task) });
     }
 
-    /// Joins `first` and then every part that was sent. It fails as soon as one of those does.
-    pub async fn commit(self, mut first: Vec<Part>) -> Result<Stored> {
+    /// Waits until the store has every part that was sent. It fails as soon as one of those does.
+    pub async fn arrived(&self) -> Result<Vec<Part>> {
         let sending: FuturesUnordered<_> = self.sent.values().map(|sent| sent.outcome.clone()).collect();
-        first.extend(sending.try_collect::<Vec<_>>().await?);
+        sending.try_collect().await
+    }
+
+    /// Joins `first` and then every part that was sent.
+    pub async fn commit(self, mut first: Vec<Part>) -> Result<Stored> {
+        first.extend(self.arrived().await?);
         first.sort_by_key(|part| part.number);
-        let Common { writer, is_committed, .. } = &*self.common;
-        let transfers = &writer.transfers;
+        let Common { owner, is_committed, .. } = &*self.common;
+        let transfers = owner.transfers();
         // Unless the store pinned each part to the version, they may be of two. No part is visible yet.
         if let Some(other) = self.common.other_original()
             && !transfers.store.capabilities().enforces(Guard::PartSource)
@@ -167,13 +204,12 @@ impl Common {
 
     /// Also returns the target, with its properties.
     async fn begin(self: Arc<Self>) -> Result<(Upload, Target)> {
-        let transfers = &self.writer.transfers;
-        let is_copy = self.other_original().is_some();
-        let target = if is_copy { self.target.clone() } else { transfers.inheriting(&self.target).await? };
+        let transfers = self.owner.transfers();
+        let inherits = self.other_original().is_none() && self.owner.keeps_properties();
+        let target = if inherits { transfers.inheriting(&self.target).await? } else { self.target.clone() };
         let upload = transfers.begin(&target, self.original.as_ref()).await?;
         // Without its note, only a crash would leave it behind.
-        let note = Note::Upload { key: upload.key.clone(), id: upload.id.clone() };
-        let _ = self.writer.unsent.own.note(&note_id(&upload), &note);
+        let _ = self.owner.note(&note_id(&upload), &upload);
         Ok((self.upload.get_or_init(|| upload).clone(), target))
     }
 }
@@ -181,13 +217,13 @@ impl Common {
 impl Drop for Common {
     fn drop(&mut self) {
         let Some(upload) = self.upload.take() else { return };
-        let writer = self.writer.clone();
-        if *self.is_committed.get_mut() && !writer.transfers.store.capabilities().has(Feature::LastingParts) {
-            writer.unsent.own.drop_note(&note_id(&upload));
+        let owner = self.owner.clone();
+        if *self.is_committed.get_mut() && !owner.transfers().store.capabilities().has(Feature::LastingParts) {
+            owner.drop_note(&note_id(&upload));
         } else if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async move {
-                match writer.transfers.abort(&upload).await {
-                    Ok(()) => writer.unsent.own.drop_note(&note_id(&upload)),
+                match owner.transfers().abort(&upload).await {
+                    Ok(()) => owner.drop_note(&note_id(&upload)),
                     Err(error) => tracing::warn!("cannot abort an upload of {:?}: {error}", upload.key),
                 }
             });

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
-use feedfs_store::{Feature, Payload, Target, new_id};
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, RwLockReadGuard, Semaphore};
 
@@ -81,10 +80,7 @@ impl Writer {
 
     /// For an object of this size.
     pub(super) fn layout(&self, size: u64) -> Layout {
-        if self.transfers.store.capabilities().has(Feature::UnevenParts) {
-            return Layout::Growing(self.part_size);
-        }
-        Layout::equal(self.part_size, size)
+        Layout::suiting(self.transfers.store.capabilities(), self.part_size, size)
     }
 
     pub(super) fn is_write_back(&self, file: &File) -> bool {
@@ -149,10 +145,6 @@ impl Writer {
 
     /// Stores the empty object that keeps an empty folder in being. Returns false if it was there already.
     pub async fn mark_folder(&self, prefix: &str) -> Result<bool> {
-        let target = Target::new(prefix, None, new_id());
-        match self.transfers.put(&target, &Payload::empty(), None).await {
-            Err(feedfs_store::Error::Conflict) => Ok(false),
-            outcome => Ok(outcome.map(|_| true)?),
-        }
+        Ok(self.transfers.mark_folder(prefix).await?)
     }
 }
