@@ -2,7 +2,7 @@
 //!
 //! A trial breaks a condition on purpose, on a hidden object beside the file, where writing is known to be allowed.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use feedfs_store::{Enforcement, Error, Guard, HIDDEN, Payload, Result, Target, Version, folder_of, new_id, retry};
@@ -16,9 +16,12 @@ const LOOKS_BETWEEN_TRIALS: u32 = 1000;
 /// Enough for the store to learn what to leave out, and far less than an outage takes.
 const TRIAL_PATIENCE: Duration = Duration::from_millis(300);
 
-/// For each guard, how many requests have had to look first.
 #[derive(Default)]
-pub struct Looks([AtomicU32; Guard::COUNT]);
+pub struct Looks {
+    /// For each guard, how many requests have had to look first.
+    counts: [AtomicU32; Guard::COUNT],
+    are_waived: AtomicBool,
+}
 
 /// How the names of objects begin that stand for nothing once their folder has no files.
 pub fn fleeting_prefix(folder: &str) -> String {
@@ -37,13 +40,21 @@ async fn briefly<T, F: Future<Output = Result<T>> + Send>(mut send: impl Fn() ->
 }
 
 impl Transfers {
+    /// For a caller that means to replace whatever is there, and so loses nothing if a condition is ignored.
+    pub fn waive_looks(&self) {
+        self.looks.are_waived.store(true, Relaxed);
+    }
+
     /// Whether a request for this key can go without a look at it.
     pub(super) async fn is_left_to_store(&self, guard: Guard, key: &str) -> bool {
+        if self.looks.are_waived.load(Relaxed) {
+            return true;
+        }
         let capabilities = self.store.capabilities();
         let has_trial = !matches!(guard, Guard::CopyNew | Guard::CopyOver | Guard::PartSource);
         // A marker's folder may be the very one that is being made or removed.
         if capabilities.enforcement(guard) == Enforcement::Untested && has_trial && !key.ends_with('/') {
-            let looks = &self.looks.0[guard as usize];
+            let looks = &self.looks.counts[guard as usize];
             if looks.fetch_add(1, Relaxed) % LOOKS_BETWEEN_TRIALS == LOOKS_BEFORE_TRIAL {
                 match self.try_condition(guard, folder_of(key)).await {
                     Ok(_) => looks.store(0, Relaxed),
