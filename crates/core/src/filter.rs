@@ -31,6 +31,22 @@ impl Filter {
     pub fn accepts(&self, path: &str) -> bool {
         self.0.iter().rev().find(|(pattern, _)| pattern.matches(path)).is_none_or(|(_, included)| *included)
     }
+
+    /// False only if no path in this folder is accepted. It ends in `/`.
+    pub fn may_accept_below(&self, folder: &str) -> bool {
+        for (pattern, included) in self.0.iter().rev() {
+            let text = pattern.as_str();
+            let literal = &text[..text.find(['*', '?', '[']).unwrap_or(text.len())];
+            if *included && (literal.starts_with(folder) || folder.starts_with(literal)) {
+                return true;
+            }
+            // A last `*` also takes whatever follows the folder.
+            if !included && text.ends_with('*') && pattern.matches(folder) {
+                return false;
+            }
+        }
+        true
+    }
 }
 
 /// `glob` differs from the AWS CLI in two ways: `**` is special, and a `[` that is never closed is an error.
@@ -74,6 +90,19 @@ mod tests {
             let compiled = pattern(&text).unwrap_or_else(|error| panic!("{text}: {error}"));
             assert!(compiled.matches(&text) || text.contains(']'), "{text}");
             assert!(!compiled.matches(&format!("{text}a")) || text.contains(['*', ']']), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_folder_is_ruled_out_only_with_all_that_it_could_hold() {
+        let exclude = |text: &str| Rule::Exclude(text.into());
+        let include = |text: &str| Rule::Include(text.into());
+        let may_accept = |rules: &[Rule]| Filter::new(rules).unwrap().may_accept_below("a/b/");
+        assert!(!may_accept(&[exclude("a/*")]) && !may_accept(&[include("*"), exclude("*/b/*")]));
+        assert!(!may_accept(&[exclude("*"), include("c/*")]));
+        assert!(may_accept(&[exclude("a/b/")]) && may_accept(&[exclude("a/b/c*")]));
+        for wanted in ["*.jpg", "a/b/c", "a/?/c", "[a]/*"] {
+            assert!(may_accept(&[exclude("*"), include(wanted)]), "{wanted}");
         }
     }
 
