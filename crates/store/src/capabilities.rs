@@ -20,6 +20,8 @@ pub enum Feature {
     HadoopMarkers,
     /// Folders are resources of their own, which outlast their files.
     RealFolders,
+    /// An object can be stored only in a folder that has been made.
+    NeedsFolders,
     /// An object's name may end in `/`.
     SlashNames,
     /// A `\` in a name is taken for a `/`, so such a name is another object's.

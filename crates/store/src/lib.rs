@@ -41,6 +41,7 @@ pub use progress::Progress;
 pub use properties::Properties;
 pub use retry::{Attempted, Repeatable, retry};
 pub use source::{Scheme, Source};
+pub use web::LONGEST_KEY;
 pub use write::{Original, Part, Payload, Stored, Target, Upload, read_onto};
 
 /// gcsfuse's name for the metadata that holds a symlink's target, so that links survive a copy between clouds.

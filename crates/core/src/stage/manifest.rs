@@ -4,7 +4,7 @@
 //! checked once before it is trusted again.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::MetadataExt;
 
@@ -50,7 +50,7 @@ pub struct Record {
     path: u128,
     /// A hash of the object's version and size. In the file, the source is mixed in.
     version: u128,
-    modified: i64,
+    pub modified: i64,
     /// How many bytes there are, and their checksum.
     pub length: u64,
     checksum: u64,
@@ -62,9 +62,11 @@ pub struct Record {
 impl Record {
     /// With no bytes yet.
     pub fn of(Wanted { path, meta }: &Wanted) -> Self {
-        let version = name(&format!("{} {}", meta.size, meta.version));
-        let modified = meta.modified.max(0);
-        Self { path: name(path), version, modified, length: 0, checksum: 0, boot: 0, is_whole: false }
+        Self::new(path, &format!("{} {}", meta.size, meta.version), meta.modified.max(0))
+    }
+
+    pub fn new(path: &str, version: &str, modified: i64) -> Self {
+        Self { path: name(path), version: name(version), modified, length: 0, checksum: 0, boot: 0, is_whole: false }
     }
 
     pub fn extend(&mut self, Digest(more): Digest) {
@@ -153,7 +155,11 @@ impl Manifest {
     }
 
     fn record(&self, wanted: &Wanted) -> Option<Record> {
-        let Record { path, version, .. } = Record::of(wanted);
+        self.earlier_like(Record::of(wanted))
+    }
+
+    /// What an earlier run noted for the same path and version.
+    pub fn earlier_like(&self, Record { path, version, .. }: Record) -> Option<Record> {
         self.earlier
             .get(&path)
             .filter(|found| found.version == version ^ self.source)
@@ -175,6 +181,15 @@ impl Manifest {
             Some(is_untouched && (record.boot == self.boot || is_intact()?))
         };
         check().unwrap_or(false)
+    }
+
+    /// Whether this file was staged from that very object, and still has the same bytes. It reads them to find out.
+    pub fn vouches_for(&self, object: &Wanted, open: impl FnOnce() -> Option<File>) -> bool {
+        let Some(record) = self.record(object).filter(|record| record.is_whole) else { return false };
+        let Some(file) = open() else { return false };
+        // On S3, only its time tells an empty file from a link that has taken its place.
+        let is_untouched = |found: Metadata| found.len() == record.length && found.mtime() == object.meta.modified;
+        file.metadata().is_ok_and(is_untouched) && record.matches(&file)
     }
 
     pub fn partial(&self, wanted: &Wanted) -> Option<Record> {

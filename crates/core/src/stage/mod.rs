@@ -1,46 +1,32 @@
 //! Copies a bucket's objects to plain files. It lists and copies at once, through the mount's lister and scheduler.
+//! [`Upload`] copies the other way.
 
 mod copy;
 mod manifest;
+mod run;
 mod tree;
+mod upload;
 
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use feedfs_store::{Item, Link, Meta};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
-use tokio::task::JoinSet;
 
 use self::manifest::Manifest;
+use self::run::{LARGE_FILES_AT_ONCE, work_off};
+pub use self::run::{Outcome, Selection};
 use self::tree::Tree;
+pub use self::upload::{Order, Upload};
 use crate::filter::Filter;
 use crate::prefetch::Progress;
 use crate::transfer::Transfers;
 use crate::{Error, Limits, Result};
 
 const HEADS_AT_ONCE: usize = 256;
-const LARGE_FILES_AT_ONCE: usize = 128;
-const REPORT_EVERY: Duration = Duration::from_millis(100);
-
-#[derive(Default)]
-pub struct Selection {
-    pub filter: Filter,
-    /// These paths below the source, in place of a listing.
-    pub paths: Option<Vec<String>>,
-}
-
-#[derive(Default)]
-pub struct Outcome {
-    /// Of the files that had to be copied.
-    pub progress: Progress,
-    pub up_to_date: u64,
-    /// How many objects there were, before the filter.
-    pub found: u64,
-}
 
 /// An object that the folder lacks.
 pub struct Wanted {
@@ -68,7 +54,7 @@ impl Stage {
         verifies: bool,
         dry_run: bool,
     ) -> Result<Arc<Self>> {
-        let unusable = |error: std::io::Error| Error::Local(format!("cannot use {}: {error}", folder.display()));
+        let unusable = |error| tree::unusable(folder, &error);
         let tree = Tree::open(folder, !dry_run).map_err(unusable)?;
         let manifest =
             Manifest::open(&tree, &transfers.store.connection().location, prefix, dry_run).map_err(unusable)?;
@@ -89,29 +75,11 @@ impl Stage {
     }
 
     pub async fn run(self: Arc<Self>, selection: Selection, mut report: impl FnMut(&Progress)) -> Result<Outcome> {
-        let (sender, mut batches) = mpsc::unbounded_channel();
-        let mut tasks = JoinSet::new();
-        tasks.spawn(self.clone().find(selection, sender));
-        let (mut in_hand, mut is_listing) = (Vec::new().into_iter(), true);
-        // More than the scheduler ever admits, so that it is never left waiting for work.
-        let most_in_hand = 2 * Limits::default().ahead().requests;
-        let mut ticks = tokio::time::interval(REPORT_EVERY);
-        loop {
-            for wanted in in_hand.by_ref().take(most_in_hand - tasks.len()) {
-                tasks.spawn(self.clone().copy(wanted));
-            }
-            tokio::select! {
-                batch = batches.recv(), if is_listing && in_hand.len() == 0 => match batch {
-                    Some(batch) => in_hand = batch.into_iter(),
-                    None => is_listing = false,
-                },
-                Some(ended) = tasks.join_next() => ended??,
-                _ = ticks.tick() => report(&self.outcome.lock().progress),
-            }
-            if !is_listing && tasks.is_empty() {
-                break;
-            }
-        }
+        let (sender, batches) = mpsc::unbounded_channel();
+        let finding = self.clone().find(selection, sender);
+        let copy = |wanted| self.clone().copy(wanted);
+        let tick = || report(&self.outcome.lock().progress);
+        work_off(finding, batches, Limits::default().ahead(), copy, tick).await?;
         Ok(std::mem::take(&mut self.outcome.lock()))
     }
 

@@ -1,7 +1,8 @@
-//! The folder that is staged to. Every path is opened one name at a time without following links, so nothing that a
-//! bucket or an earlier run put there can lead a write outside it.
+//! The folder that is staged to or from. Every path is opened one name at a time without following links, so nothing
+//! that a bucket, an earlier run or another program put there can lead a read or a write outside it.
 
 use std::collections::HashMap;
+use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -12,7 +13,9 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use parking_lot::Mutex;
-use rustix::fs::{AtFlags, Mode, OFlags, Stat, mkdirat, openat, renameat, statat, symlinkat, unlinkat};
+use rustix::fs::{
+    AtFlags, Dir, Mode, OFlags, Stat, mkdirat, openat, readlinkat, renameat, statat, symlinkat, unlinkat,
+};
 use rustix::io::Errno;
 
 use crate::namespace::is_name;
@@ -26,6 +29,16 @@ const SAFELY: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC).union(OFlags::NON
 pub fn check(path: &str) -> Result<()> {
     let is_fine = path.split('/').all(|name| is_name(name) && !name.starts_with(OWN));
     if is_fine { Ok(()) } else { Err(Error::Local("no file can have this path".into())) }
+}
+
+/// Whether this is the name of a manifest or of an unfinished file.
+pub fn is_own(name: &str) -> bool {
+    let is_hash = |text: &str| text.len() >= 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    name.strip_prefix(OWN).is_some_and(|rest| rest.is_empty() || rest.strip_prefix('-').is_some_and(is_hash))
+}
+
+pub fn unusable(folder: &Path, error: &io::Error) -> Error {
+    Error::Local(format!("cannot use {}: {error}", folder.display()))
 }
 
 pub fn read_through(file: &File, range: Range<u64>, mut take: impl FnMut(&[u8])) -> io::Result<()> {
@@ -72,7 +85,6 @@ impl Room {
 pub struct Place {
     folder: Arc<OwnedFd>,
     name: String,
-    hidden: String,
 }
 
 impl Tree {
@@ -122,8 +134,7 @@ impl Tree {
 
     fn locate(&self, path: &str, create: bool) -> io::Result<Place> {
         let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
-        let hidden = format!("{OWN}-{:032x}", super::manifest::name(name));
-        Ok(Place { folder: self.folder(folder, create)?, name: name.into(), hidden })
+        Ok(Place { folder: self.folder(folder, create)?, name: name.into() })
     }
 
     /// Makes the folders on the way.
@@ -131,26 +142,46 @@ impl Tree {
         self.locate(path, true)
     }
 
+    /// Makes nothing.
+    pub fn reach(&self, path: &str) -> io::Result<Place> {
+        self.locate(path, false)
+    }
+
     pub fn find(&self, path: &str) -> Option<Place> {
-        self.locate(path, false).ok()
+        self.reach(path).ok()
+    }
+
+    /// The names in a folder, sorted.
+    pub fn names(&self, folder: &str) -> io::Result<Vec<CString>> {
+        let mut names = Vec::new();
+        for entry in Dir::read_from(self.folder(folder, false)?)? {
+            names.push(entry?.file_name().to_owned());
+        }
+        names.retain(|name| !matches!(name.to_bytes(), b"." | b".."));
+        names.sort_unstable();
+        Ok(names)
     }
 
     pub fn make_link(&self, path: &str, target: &str) -> io::Result<Place> {
         let place = self.place(path)?;
         place.discard();
-        symlinkat(target, &place.folder, &place.hidden)?;
+        symlinkat(target, &place.folder, place.hidden())?;
         Ok(place)
     }
 }
 
 impl Place {
+    fn hidden(&self) -> String {
+        format!("{OWN}-{:032x}", super::manifest::name(&self.name))
+    }
+
     fn open(&self, name: &str, flags: OFlags) -> io::Result<File> {
         Ok(openat(&self.folder, name, SAFELY | flags, Mode::from(0o666))?.into())
     }
 
     /// Always a new file, since one that is there might be a hard link to another.
     pub fn create(&self) -> io::Result<File> {
-        let create = || self.open(&self.hidden, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL);
+        let create = || self.open(&self.hidden(), OFlags::RDWR | OFlags::CREATE | OFlags::EXCL);
         create().or_else(|_| {
             self.discard();
             create()
@@ -158,26 +189,34 @@ impl Place {
     }
 
     pub fn reopen(&self) -> io::Result<File> {
-        self.open(&self.hidden, OFlags::RDWR)
+        self.open(&self.hidden(), OFlags::RDWR)
     }
 
     pub fn open_published(&self, flags: OFlags) -> io::Result<File> {
         self.open(&self.name, flags)
     }
 
+    pub fn look(&self) -> io::Result<Stat> {
+        Ok(statat(&self.folder, &self.name, AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+
     pub fn stat(&self) -> Option<Stat> {
-        statat(&self.folder, &self.name, AtFlags::SYMLINK_NOFOLLOW).ok()
+        self.look().ok()
+    }
+
+    pub fn read_link(&self) -> io::Result<CString> {
+        Ok(readlinkat(&self.folder, &self.name, Vec::new())?)
     }
 
     pub fn hidden_stat(&self) -> Option<Stat> {
-        statat(&self.folder, &self.hidden, AtFlags::SYMLINK_NOFOLLOW).ok()
+        statat(&self.folder, self.hidden(), AtFlags::SYMLINK_NOFOLLOW).ok()
     }
 
     pub fn publish(&self) -> io::Result<()> {
-        Ok(renameat(&self.folder, &self.hidden, &self.folder, &self.name)?)
+        Ok(renameat(&self.folder, self.hidden(), &self.folder, &self.name)?)
     }
 
     pub fn discard(&self) {
-        let _ = unlinkat(&self.folder, &self.hidden, AtFlags::empty());
+        let _ = unlinkat(&self.folder, self.hidden(), AtFlags::empty());
     }
 }

@@ -40,7 +40,7 @@ enum Command {
     Status(status::Status),
     /// Fill a mount's cache now, or tell it what will be read next
     Warm(warm::Warm),
-    /// Copy a bucket to plain local files. A rerun fetches only what is missing or changed
+    /// Copy a bucket to plain local files, or a folder to a bucket. A rerun copies only what is missing or changed
     Stage(Box<stage::Stage>),
     /// Emulate training on folders or buckets, and see whether the accelerators would wait
     Bench(Box<bench::Bench>),

@@ -118,14 +118,37 @@ fn commands_work(machine: &Machine, source: &str, appends_in_place: bool) {
     ]));
     assert!(succeeds(&mut machine.feedfs(&format!("stage {source} staged"))).starts_with("0 files"));
 
+    upload_twice(machine, source);
+
     succeeds(&mut machine.feedfs(&format!("mount {source} DIR")));
     assert!(machine.path("moved/empty/inner").is_dir());
+    succeeds(machine.command("diff").args(["-r", "--no-dereference", "outgoing/moved/up", "my data/moved/up"]));
     // Larger than what is copied in one piece, and locked and renamed as soon as it is stored.
     machine.run("sh", "cat moved/large moved/large > next && flock next true && mv next moved/large && rm -r moved");
     succeeds(&mut machine.feedfs("unmount DIR"));
     succeeds(&mut machine.feedfs(&format!("mount {source} DIR --read-only")));
     assert_eq!(machine.run("sh", "ls -A"), "");
     succeeds(&mut machine.feedfs("unmount DIR"));
+}
+
+/// Stages `outgoing/moved/up` to the bucket, and again after some changes.
+fn upload_twice(machine: &Machine, destination: &str) {
+    let up = machine.home.path().join("outgoing/moved/up");
+    let datasets = ["{2}/{3}=1..200KB", "empty=0", "large=9MB"];
+    Bucket::new(datasets.map(|text| text.parse().unwrap()).into()).copy_to(&up).unwrap();
+    fs::create_dir_all(up.join("void/inner")).unwrap();
+    symlink("0/1", up.join("link")).unwrap();
+    let copies = |files: u32| {
+        let said = succeeds(&mut machine.feedfs(&format!("stage outgoing {destination}")));
+        assert!(said.starts_with(&format!("{files} files")), "{said}");
+    };
+    copies(10);
+    copies(0);
+    for name in ["0/1", "large"] {
+        fs::File::options().write(true).open(up.join(name)).unwrap().write_all_at(b"patch", 0).unwrap();
+    }
+    copies(2);
+    copies(0);
 }
 
 /// Also shows that nothing is left in the bucket.

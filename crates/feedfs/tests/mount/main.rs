@@ -25,6 +25,7 @@ mod python;
 mod recovery;
 mod servers;
 mod stage;
+mod stage_up;
 mod status;
 mod stores;
 mod switching;

@@ -40,7 +40,8 @@ impl Local {
             url: format!("file:///{prefix}"),
             ..Connection::default()
         };
-        let features = [Feature::Copies, Feature::LargeCopies, Feature::PartCopies, Feature::UnevenParts];
+        let features =
+            [Feature::Copies, Feature::LargeCopies, Feature::PartCopies, Feature::UnevenParts, Feature::NeedsFolders];
         Ok(Self { connection, capabilities: Capabilities::new(&features, Enforcement::Enforced) })
     }
 }
