@@ -256,6 +256,20 @@ fn an_interrupted_run_aborts_its_uploads_and_the_next_clears_up_after_a_killed_o
 }
 
 #[test]
+fn an_interrupted_run_leaves_no_parts_on_google() {
+    let (sim, machine) = prepared(&["large=40MB"]);
+    let words = format!("stage DIR gs://sim --no-sign-request --endpoint-url {}", machine.endpoint);
+    // The last part is short, and so is stored long before the others.
+    fs::File::options().write(true).open(machine.path("large")).unwrap().set_len((32 << 20) + 1).unwrap();
+    sim.set_link(Link { connection_mbps: 1.0, ..Link::default() });
+    let run = Daemon(machine.feedfs(&words).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap());
+    eventually("a part is stored", || !sim.bucket.keys().is_empty());
+    run.signal(Signal::INT);
+    let (succeeded, errors) = end_of(&sim, run);
+    assert!(!succeeded && sim.bucket.keys().is_empty(), "{errors}");
+}
+
+#[test]
 fn a_store_that_falters_costs_no_file_and_one_that_refuses_has_each_named() {
     let (sim, machine) = prepared(&["{200}=0..3KB", "large{3}=9MB"]);
     deny_writes(&sim, true);
@@ -306,6 +320,8 @@ fn a_local_destination_gets_its_folders_and_is_not_written_through_a_link() {
     machine.run("sh", "rm link && mkdir link && echo x > link/file");
     fails(&mut machine.feedfs(&words), "not a folder");
     assert!(!to.join("a/file").exists());
+    machine.run("sh", "rm -r void && echo x > void");
+    fails(&mut machine.feedfs(&words), "\"void\": the destination has a folder");
     fails(&mut machine.feedfs(&format!("stage . file://{}", to.display())), "overlap");
 }
 

@@ -131,7 +131,7 @@ impl Sender {
                 }
                 // Had the other write come before the listing, it would be replaced just the same.
                 Err(error) if error.is_conflict() => {
-                    wanted.replaces = Box::pin(self.current_version(&key)).await?;
+                    wanted.replaces = Box::pin(self.version_in_the_way(&key, wanted.replaces.is_none())).await?;
                     error
                 }
                 Err(error) if error.calls_for_new_plan() => error,
@@ -154,11 +154,18 @@ impl Sender {
         Ok(())
     }
 
-    async fn current_version(&self, key: &str) -> Result<Option<Version>> {
-        match self.transfers.head(key).await? {
-            Some(head) if head.marks_folder() => Err(Error::Local("the destination has a folder of this name".into())),
-            head => Ok(head.map(|head| head.meta.version)),
+    /// What the key holds, after a write has found it other than expected.
+    async fn version_in_the_way(&self, key: &str, was_taken_for_free: bool) -> Result<Option<Version>> {
+        let head = self.transfers.head(key).await?;
+        let is_folder = match &head {
+            Some(head) => head.marks_folder(),
+            // A local folder takes up its name, and yet is no object.
+            None => was_taken_for_free && self.transfers.store.capabilities().has(Feature::NeedsFolders),
+        };
+        if is_folder {
+            return Err(Error::Local("the destination has a folder of this name".into()));
         }
+        Ok(head.map(|head| head.meta.version))
     }
 
     async fn put(&self, target: &Target, payload: Payload, link: Option<&str>) -> Result<Stored> {
