@@ -4,11 +4,14 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
+/// A pager, or a child that was forked a moment ago, lets go of its files a little after the job has.
+const BUSY_PATIENCE: Duration = Duration::from_millis(500);
 const KIND: &str = "fuse.feedfs";
 
 pub struct Mountpoint {
@@ -106,26 +109,31 @@ impl Mountpoint {
     }
 
     pub fn unmount(&self, when: When) -> anyhow::Result<()> {
+        let path = self.path.display();
+        let began = Instant::now();
+        while let Some(complaint) = self.try_to_unmount(when)? {
+            ensure!(complaint.contains("busy"), "cannot unmount {path}: {complaint}");
+            ensure!(
+                began.elapsed() < BUSY_PATIENCE,
+                "{path} is busy; close the files in it and leave it (`fuser -vm` shows who is there), then try again"
+            );
+            std::thread::sleep(BUSY_PATIENCE / 10);
+        }
+        Ok(())
+    }
+
+    /// Returns what went wrong, if anything did.
+    fn try_to_unmount(&self, when: When) -> anyhow::Result<Option<String>> {
         let (flags, option) =
             if when == When::Now { (UnmountFlags::DETACH, "-uz") } else { (UnmountFlags::empty(), "-u") };
-        let complaint = match rustix::mount::unmount(&self.path, flags) {
-            Ok(()) => return Ok(()),
+        match rustix::mount::unmount(&self.path, flags) {
             Err(Errno::PERM) => {
                 let helper =
                     Command::new("fusermount3").args([option, "--"]).arg(&self.path).env("LC_ALL", "C").output();
-                match helper.context("cannot run fusermount3, which is in the package fuse3")? {
-                    output if output.status.success() => return Ok(()),
-                    output => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
-                }
+                let output = helper.context("cannot run fusermount3, which is in the package fuse3")?;
+                Ok((!output.status.success()).then(|| String::from_utf8_lossy(&output.stderr).trim().to_owned()))
             }
-            Err(error) => error.to_string(),
-        };
-        let path = self.path.display();
-        if complaint.contains("busy") {
-            bail!(
-                "{path} is busy; close the files in it and leave it (`fuser -vm` shows who is there), then try again"
-            );
+            outcome => Ok(outcome.err().map(|error| error.to_string())),
         }
-        bail!("cannot unmount {path}: {complaint}")
     }
 }
