@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use feedfs_store::{Feature, Link, Meta, Payload, Stored, Target, new_id};
+use feedfs_store::{Feature, LONGEST_KEY, Link, Meta, Payload, Stored, Target, new_id};
 use tokio::sync::oneshot;
 
 use super::attributes::{Maker, Node};
@@ -14,7 +14,6 @@ use crate::policy::links::stays_inside;
 use crate::threads::detached;
 use crate::{Error, Result, Time};
 
-pub(super) const LONGEST_KEY: usize = 1024;
 /// S3 allows 2 KB of metadata, and a target may have to be encoded.
 const LONGEST_LINK: usize = 1024;
 

@@ -6,12 +6,11 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use feedfs_store::{Meta, Stored, Version};
+use feedfs_store::{LONGEST_KEY, Meta, Stored, Version};
 use futures::future::join_all;
 
 use super::Fs;
 use super::drafts::Pin;
-use super::names::LONGEST_KEY;
 use crate::namespace::{Entry, File, Folder, Ino};
 use crate::policy::rename::Move;
 use crate::write::{Draft, Renaming};
