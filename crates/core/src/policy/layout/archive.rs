@@ -18,6 +18,7 @@ const SEARCHED: usize = 1024;
 const LEAST_TAIL: u64 = 64 * KIB;
 /// A program may want only the shape of an array, so a long member is fetched in steps.
 const FIRST_WINDOW: u64 = 16 * MIB;
+const LONGEST_SPILL: u64 = 128 * KIB;
 const GROWTH: u64 = 8;
 /// After so many steps from a member to the next, the archive is being read in order.
 const STREAK: u32 = 2;
@@ -50,7 +51,10 @@ impl Archive {
             return Guidance::Onward;
         }
         let window = FIRST_WINDOW.max(GROWTH * (read.end - self.starts[member - 1])).min(room);
-        let rest = read.start..end.min(read.end + window);
+        // A buffered reader's last read goes past the member's end.
+        let spill = (read.end - read.start).min(LONGEST_SPILL);
+        let directory = self.starts[self.starts.len() - 1];
+        let rest = read.start..(end + spill).min(directory).min(read.end + window);
         Guidance::Parts(vec![rest])
     }
 }

@@ -19,6 +19,8 @@ const PAGE: u64 = 4 * KIB;
 const FIRST_WINDOW: u64 = 4 * MIB;
 /// Bytes that are fetched ahead for each byte read.
 const GROWTH: u64 = 8;
+/// A request costs about as much as this many bytes, so shorter row groups are not worth cutting up.
+const REQUEST_WORTH: u64 = 256 * KIB;
 /// How many chunks one read looks ahead, wanted or not.
 const HORIZON: usize = 1 << 14;
 
@@ -38,6 +40,8 @@ pub struct Table {
     wanted: BTreeSet<u32>,
     wanted_bytes: u64,
     served: u64,
+    /// A wanted column has been begun in a second row group, so the first has shown which are wanted.
+    is_settled: bool,
 }
 
 impl Table {
@@ -60,6 +64,7 @@ impl Table {
         let mut is_in_wanted = false;
         for chunk in self.chunks[first..].iter_mut().take_while(|chunk| chunk.range.start < read.end) {
             let overlap = read.end.min(chunk.range.end) - read.start.max(chunk.range.start);
+            self.is_settled |= chunk.served == 0 && self.wanted.contains(&chunk.column);
             chunk.served = chunk.served.saturating_add(overlap.try_into().unwrap_or(u32::MAX));
             // The faults of a mapping spill into the neighbours, so to touch a chunk is not enough.
             // So does the last page of a chunk.
@@ -74,10 +79,13 @@ impl Table {
         if self.columns().is_none() {
             return Guidance::Usual;
         }
-        if !is_in_wanted {
+        // A window of short chunks takes many requests, and would again for each column that turns out to be wanted.
+        let is_short = self.chunks.get(first).is_some_and(|chunk| chunk.range.end - chunk.range.start < REQUEST_WORTH);
+        if !is_in_wanted || (is_short && !self.is_settled) {
             return Guidance::Onward;
         }
-        let window = FIRST_WINDOW.max(GROWTH * self.served).min(room);
+        let least = if is_short { REQUEST_WORTH } else { FIRST_WINDOW };
+        let window = least.max(GROWTH * self.served).min(room);
         Guidance::Parts(parts(&self.chunks[first..], &self.wanted, read.start, window))
     }
 }
@@ -112,13 +120,25 @@ pub(super) fn parse(tail: &[u8], size: u64) -> Result<Table, Puzzle> {
     if !are_apart || chunks.last().is_none_or(|last| last.range.end > footer_start) {
         return Err(Puzzle::Unknown);
     }
+    let groups = chunks.iter().filter(|chunk| chunk.column == 0).count() as u64;
+    if footer_start < groups * REQUEST_WORTH {
+        return Err(Puzzle::Unknown);
+    }
     let mut column_bytes = Vec::new();
     for chunk in &chunks {
         let column = chunk.column as usize;
         column_bytes.resize(column_bytes.len().max(column + 1), 0);
         column_bytes[column] += chunk.range.end - chunk.range.start;
     }
-    Ok(Table { chunks, footer_start, column_bytes, wanted: BTreeSet::new(), wanted_bytes: 0, served: 0 })
+    Ok(Table {
+        chunks,
+        footer_start,
+        column_bytes,
+        wanted: BTreeSet::new(),
+        wanted_bytes: 0,
+        served: 0,
+        is_settled: false,
+    })
 }
 
 type Input<'a> = TCompactInputProtocol<&'a [u8]>;

@@ -18,6 +18,10 @@ fn chunk(group: u64, column: u64) -> Range<u64> {
 }
 
 fn parquet() -> Sample {
+    parquet_with(CHUNK)
+}
+
+fn parquet_with(length: u64) -> Sample {
     type Output<'a> = TCompactOutputProtocol<&'a mut Vec<u8>>;
     fn write_struct(out: &mut Output, fields: &[(i16, TType)], mut write: impl FnMut(&mut Output, i16)) {
         out.write_struct_begin(&thrift::protocol::TStructIdentifier::new("")).unwrap();
@@ -37,10 +41,10 @@ fn parquet() -> Sample {
     let mut tail = Vec::new();
     write_list(&mut Output::new(&mut tail), 4, GROUPS, |out, group| {
         write_list(out, 1, COLUMNS, |out, column| {
-            let start = chunk(group, column).start;
+            let start = 4 + (group * COLUMNS + column) * length;
             // Odd columns begin with a dictionary.
             let value = |id| match (id, column % 2) {
-                (7, _) => CHUNK,
+                (7, _) => length,
                 (9, 0) | (11, 1) => start,
                 (9, _) => start + 100,
                 _ => 0,
@@ -53,7 +57,7 @@ fn parquet() -> Sample {
     });
     tail.extend((tail.len() as u32).to_le_bytes());
     tail.extend(b"PAR1");
-    let size = chunk(GROUPS, 0).start + tail.len() as u64;
+    let size = 4 + GROUPS * COLUMNS * length + tail.len() as u64;
     (End::Tail, tail, size)
 }
 
@@ -120,12 +124,21 @@ fn a_column_brings_the_same_one_of_the_next_row_groups() {
 }
 
 #[test]
+fn short_chunks_wait_for_a_second_row_group_and_short_row_groups_are_no_table() {
+    assert!(find(&parquet_with(4 * KIB)).is_none());
+    let mut table = find(&parquet_with(40 * KIB)).unwrap();
+    let mut read = |chunk: u64| table.read(&(4 + chunk * 40 * KIB..4 + (chunk + 1) * 40 * KIB), u64::MAX);
+    assert_eq!([read(0), read(5)], [Guidance::Onward, Guidance::Onward]);
+    assert!(matches!(read(COLUMNS), Guidance::Parts(parts) if parts.len() == 24));
+}
+
+#[test]
 fn a_member_is_one_range_until_they_are_read_in_a_row() {
     let Some(Layout::Archive(mut archive)) = find(&zip(&["a", "b", "c", "d", "e"])) else { panic!() };
     let starts = archive.starts.clone();
     assert_eq!(starts.len(), 6);
     for member in [3, 0, 1] {
-        let expected = starts[member]..starts[member + 1];
+        let expected = starts[member]..starts[member + 1] + 30;
         assert_eq!(archive.read(&(starts[member]..starts[member] + 30), MIB), Guidance::Parts(vec![expected]));
     }
     assert_eq!(archive.read(&(starts[2]..starts[2] + 30), MIB), Guidance::Onward);
