@@ -86,7 +86,7 @@ impl Fs {
             self.consider_paging_in(file, object, &signs, read.end);
         }
         if signs.is_announced {
-            self.prefetcher.read_range(file.ino(), read.clone());
+            self.prefetcher.read_range(file.ino(), read.clone(), route == Route::PageCache);
         }
         if !signs.fits_cache {
             self.demand.oversized_reads.add(1);

@@ -61,6 +61,17 @@ impl Order {
         self.due_at[file] != NEVER
     }
 
+    /// The next place that has not been considered for fetching.
+    pub fn fetcher_at(&self) -> usize {
+        self.fetcher_at
+    }
+
+    /// Fetching begins again where the reader is, which is no earlier than `place`.
+    pub fn start_again_from(&mut self, place: usize) {
+        self.reader_at = self.reader_at.max(place);
+        self.fetcher_at = self.reader_at;
+    }
+
     /// It was fetched, and has been given up unread.
     pub fn pass_over(&mut self, file: usize) {
         self.ledger.set_unread(file, false);

@@ -42,7 +42,11 @@ enum Event {
         from_ram: bool,
     },
     /// Of a file whose ranges have been announced.
-    RangeRead(Ino, Range<u64>),
+    RangeRead {
+        ino: Ino,
+        read: Range<u64>,
+        is_paged: bool,
+    },
     Order(Vec<File>),
     Ranges(Vec<(File, Range<u64>)>),
     Shards(Vec<File>),
@@ -125,8 +129,8 @@ impl Prefetcher {
         self.inbox.send(Event::Ranges(ranges));
     }
 
-    pub(crate) fn read_range(&self, ino: Ino, read: Range<u64>) {
-        self.inbox.send(Event::RangeRead(ino, read));
+    pub(crate) fn read_range(&self, ino: Ino, read: Range<u64>, is_paged: bool) {
+        self.inbox.send(Event::RangeRead { ino, read, is_paged });
     }
 
     /// Fetches from the other files that this one's layout points to.
@@ -170,7 +174,7 @@ impl Worker {
             match event {
                 Event::Read { file, from_ram } => self.planner.read(file, from_ram),
                 Event::Order(files) => self.planner.expect(files),
-                Event::RangeRead(ino, read) => self.planner.read_range(ino, &read),
+                Event::RangeRead { ino, read, is_paged } => self.planner.read_range(ino, &read, is_paged),
                 Event::Ranges(ranges) => self.planner.expect_ranges(ranges),
                 Event::Shards(shards) => self.planner.expect_shards(shards),
                 Event::Report(asker) => askers.push(asker),

@@ -25,8 +25,6 @@ const FORGET_AFTER: Duration = Duration::from_secs(1800);
 const MOST_FORESEEN: usize = 32;
 const MOST_ORDERS: usize = 256;
 const MOST_RANGE_ORDERS: usize = 32;
-/// The last ranges of an order wait this long in memory.
-const LAST_RANGES_STAY: Duration = Duration::from_secs(120);
 /// Files that are named like a rank's part of a checkpoint are a dataset all the same, once so many have been read.
 const MOST_SHARDS: u32 = 256;
 const SHARD_PAUSE: Duration = Duration::from_secs(60);
@@ -91,8 +89,11 @@ impl Planner {
         }
     }
 
-    pub fn read_range(&mut self, ino: Ino, read: &Range<u64>) {
-        self.windows.iter_mut().for_each(|windows| windows.read(ino, read));
+    /// Only one order gets it, or one that was abandoned would go on by chance.
+    pub fn read_range(&mut self, ino: Ino, read: &Range<u64>, is_paged: bool) {
+        if !self.windows.iter_mut().any(|windows| windows.read(ino, read, is_paged)) {
+            self.windows.iter_mut().for_each(|windows| windows.stray(ino, read));
+        }
     }
 
     pub fn status(&self) -> status::Prefetch {
@@ -227,10 +228,7 @@ impl Planner {
         }
         self.drop_datasets(|dataset| dataset.last_read.elapsed() > FORGET_AFTER);
         self.orders.retain(|order| !order.is_finished() && order.last_read.elapsed() < FORGET_AFTER);
-        self.windows.retain(|windows| {
-            let patience = if windows.is_fetched() { LAST_RANGES_STAY } else { FORGET_AFTER };
-            !windows.is_finished() && windows.last_read.elapsed() < patience
-        });
+        self.windows.retain(|windows| !windows.is_finished() && windows.last_read.elapsed() < FORGET_AFTER);
         for at in 0..self.windows.len() {
             let allowance = self.limit.saturating_sub(self.unread_bytes());
             self.windows[at].step(&self.reader, allowance);

@@ -147,13 +147,11 @@ impl Object {
         }
     }
 
-    /// The program has said that it will read this. Returns what is fetched for that.
-    pub fn fetch_announced(self: &Arc<Self>, range: &Range<u64>) -> Range<u64> {
+    /// The program has said that it will read this. Returns what is fetched, with `spill` on either side.
+    pub fn fetch_announced(self: &Arc<Self>, range: &Range<u64>, spill: u64) -> Range<u64> {
         let state = &mut *self.state.lock();
         self.load(state);
         state.guide.announce();
-        let is_read_exactly = state.guide.streams.served() > 0 && !self.file.is_paged();
-        let spill = if is_read_exactly { 0 } else { READ_AROUND };
         let fetched = aligned(&(range.start.saturating_sub(spill)..range.end + spill), self.meta.size);
         state.parts.push_back(fetched.clone());
         self.start_pump(state);

@@ -1,4 +1,5 @@
 use feedfs_core::CacheSize;
+use feedfs_core::fs::{Expected, Ino};
 use feedfs_sim::Link;
 use futures::future::join_all;
 
@@ -87,5 +88,24 @@ async fn scattered_reads_that_go_on_end_by_fetching_a_file_that_fits_the_cache()
         let bytes = world.settled().await.bytes;
         assert_eq!(bytes >= 60_000_000, is_fetched, "{bytes}");
         assert!(is_fetched || bytes < MIB, "{bytes}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_reader_that_skips_ahead_in_its_announced_ranges_is_found_again() {
+    let world = World::new(&["tokens=20GB"]);
+    let mount = world.mount_with(|settings| settings.cache_size = CacheSize::Bytes(0)).await;
+    let window = |place: u64| place * 7919 % 5000 * 4_000_000 + MIB..place * 7919 % 5000 * 4_000_000 + MIB + 2 * KIB;
+    let order = (0..5000).map(|place| Expected { path: "tokens".into(), range: Some(window(place)) });
+    mount.announce(Ino::ROOT, order.collect()).await.unwrap();
+    let file = mount.open_path("tokens").await.unwrap();
+    for place in (0..10).chain(3000..3010) {
+        file.read(window(place)).await.unwrap();
+    }
+    world.settled().await;
+    world.sim.set_link(Link { latency_ms: 600_000.0, ..Link::default() });
+    for place in 3010..3200 {
+        let reading = tokio::time::timeout(std::time::Duration::from_secs(30), file.read(window(place)));
+        assert!(reading.await.unwrap().unwrap() == world.sim.bucket.get("tokens").unwrap().bytes(window(place)));
     }
 }

@@ -73,6 +73,10 @@ impl Warm {
         let mut folders = HashMap::new();
         let mut files = HashMap::new();
         for (number, line) in crate::settings::read_list(list)? {
+            // A spreadsheet saves an empty row so.
+            if line.trim_matches([',', ';', ' ']).is_empty() {
+                continue;
+            }
             let place = || format!("line {number} of {}", list.display());
             // A file's own name may end in two numbers.
             let ranged = split_range(&line)
@@ -110,9 +114,9 @@ impl Warm {
     }
 }
 
-/// A path, an offset and a length, with spaces, tabs, commas or semicolons between them.
+/// A path, an offset and a length, with spaces, tabs, commas or semicolons between them. Each may be in quotes.
 fn split_range(line: &str) -> Option<(&str, anyhow::Result<Range<u64>>)> {
-    let is_between = |c: char| c.is_whitespace() || c == ',' || c == ';';
+    let is_between = |c: char| c.is_whitespace() || ",;\"".contains(c);
     let (rest, length) = line.trim_end_matches(is_between).rsplit_once(is_between)?;
     let (path, offset) = rest.trim_end_matches(is_between).rsplit_once(is_between)?;
     let is_number = |word: &str| word.trim_start_matches('-').starts_with(|c: char| c.is_ascii_digit());
@@ -121,7 +125,8 @@ fn split_range(line: &str) -> Option<(&str, anyhow::Result<Range<u64>>)> {
         let start = number(offset)?;
         Ok(start..start.saturating_add(number(length)?))
     };
-    (is_number(offset) && is_number(length)).then(|| (path.trim_end_matches(is_between).trim_start(), range()))
+    (is_number(offset) && is_number(length))
+        .then(|| (path.trim_end_matches(is_between).trim_start().trim_start_matches('"'), range()))
 }
 
 /// The root of the mount that holds a path, and the path below that.

@@ -53,6 +53,7 @@ pub fn judge(before: &Status, now: &Status, seconds: f64) -> String {
             "the dataset is larger than the cache"
         }
         () if !datasets.is_empty() => "the cache is still filling",
+        () if now.prefetch.orders > 0 => "the reads leave the announced order, or outrun the link",
         () if now.oversized_reads > before.oversized_reads => {
             "the cache cannot hold the files; `feedfs warm --order` takes the byte ranges that will be read"
         }

@@ -100,8 +100,7 @@ fn an_order_names_ranges_as_people_write_them() {
         fs::write(case.machine.home.path().join("order"), lines).unwrap();
         case.machine.feedfs("warm DIR --order order")
     };
-    let lines =
-        "my tokens.bin 10000000 1000000\r\nmy tokens.bin\t20000000\t1000000\nmy tokens.bin, 30000000,1000000 \n";
+    let lines = "my tokens.bin 10000000 1000000\r\nmy tokens.bin\t20000000\t1000000\n\"my tokens.bin\", 30000000,\"1000000\" \n,,\n";
     assert!(succeeds(&mut order(&format!("{lines}take 1 2\n"))).contains("4 ranges"));
     is_about(case.fetched(), 4 * MB);
     fails(&mut order("my tokens.bin 1e6 10"), "line 1 of order: \"1e6\" is not a whole number");
