@@ -47,9 +47,13 @@ async fn a_slow_request_gets_a_second_try() {
     let world = World::new(&["{200}=1KB"]);
     let mount = world.mount().await;
     mount.list("").await;
-    // An hour: only a second try, or the 30 s timeout and a third, can get past it.
-    world.sim.set_link(Link { tail_share: 0.03, tail_ms: 3.6e6, ..Link::default() });
-    tokio::time::timeout(Duration::from_secs(25), world.epoch(&mount, &world.keys(""))).await.unwrap();
+    // An hour: only a second try gets past it in time. About 16 first tries are slow, and the second of one or two.
+    world.sim.set_link(Link { tail_share: 0.08, tail_ms: 3.6e6, ..Link::default() });
+    let mut late = 0;
+    for key in world.keys("") {
+        late += u32::from(tokio::time::timeout(Duration::from_secs(5), world.check(&mount, &key)).await.is_err());
+    }
+    assert!(late <= 6, "{late}");
     assert!(world.sim.take_counters().gets > 200);
 }
 
