@@ -291,10 +291,7 @@ impl Inodes {
             Some(id) => open.writers.retain(|(own, _)| *own != id),
             None => open.readers = open.readers.saturating_sub(1),
         }
-        // The one that is left is the pager's.
-        if open.readers <= 1 && matches!(open.paging, Paging::Running { .. }) {
-            open.paging = Paging::Over;
-        }
+        open.paging.released(open.readers);
         table.tidy(ino)
     }
 

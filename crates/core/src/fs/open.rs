@@ -98,6 +98,9 @@ impl Fs {
         let file = self.file(ino)?;
         self.reader.expect_open(&file);
         self.namespace.reach(&Entry::File(file.clone()), thread).await?;
+        if file.size() > SMALL_FILE {
+            self.inodes.with_open(ino, |open| open.paging.opened_by(thread));
+        }
         self.secure_bytes(&file).await
     }
 

@@ -3,6 +3,8 @@
 //! A fault asks for 128 KiB at a time. So when all of a file is about to be read, the kernel is made to ask for it ahead
 //! of the faults. The pages still come by ordinary reads, so this cannot change what a program sees.
 
+use std::sync::{Arc, OnceLock};
+
 use tokio::sync::oneshot;
 
 use super::{Fs, Notice};
@@ -28,6 +30,8 @@ pub struct PageIn {
     pub ino: Ino,
     /// Where to begin. What comes before it is read last.
     pub from: u64,
+    /// To be set to the id of the process that does this.
+    pub process: Arc<OnceLock<u32>>,
     /// It ends once nobody else has the file open.
     pub is_wanted: oneshot::Receiver<()>,
 }
@@ -38,9 +42,26 @@ pub enum Paging {
     NotBegun,
     Running {
         _wanted: oneshot::Sender<()>,
+        process: Arc<OnceLock<u32>>,
+        has_opened: bool,
     },
     /// It is never repeated while the file stays open, since pages that have gone again did not fit.
     Over,
+}
+
+impl Paging {
+    pub fn opened_by(&mut self, thread: u32) {
+        if let Self::Running { process, has_opened, .. } = self {
+            *has_opened |= process.get() == Some(&thread);
+        }
+    }
+
+    /// So many opens for reading are left.
+    pub fn released(&mut self, readers: usize) {
+        if matches!(self, Self::Running { has_opened, .. } if readers <= usize::from(*has_opened)) {
+            *self = Self::Over;
+        }
+    }
 }
 
 impl Fs {
@@ -50,18 +71,19 @@ impl Fs {
         if !is_called_for || !fits || self.settings.prefetch_limit < file.size() {
             return;
         }
+        let process = Arc::new(OnceLock::new());
         let is_wanted = self.inodes.with_open(file.ino(), |open| {
             if !matches!(open.paging, Paging::NotBegun) || open.draft.is_some() {
                 return None;
             }
             let (wanted, is_wanted) = oneshot::channel();
-            open.paging = Paging::Running { _wanted: wanted };
+            open.paging = Paging::Running { _wanted: wanted, process: process.clone(), has_opened: false };
             Some(is_wanted)
         });
         if let Some(is_wanted) = is_wanted.flatten() {
             object.expect_pager();
             let path = file.key()[self.namespace.root.prefix.len()..].into();
-            self.notify(Notice::PageIn(PageIn { path, ino: file.ino(), from, is_wanted }));
+            self.notify(Notice::PageIn(PageIn { path, ino: file.ino(), from, process, is_wanted }));
         }
     }
 }

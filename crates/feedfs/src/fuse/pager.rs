@@ -72,7 +72,7 @@ pub fn starter(root: &Path) -> impl Fn(PageIn) + use<> {
     let root = root.to_owned();
     let runtime = Handle::current();
     let turns = Arc::new(Semaphore::new(AT_ONCE));
-    move |PageIn { path, ino, from, is_wanted }| {
+    move |PageIn { path, ino, from, process, is_wanted }| {
         // Unlike its path, this still leads to the same program after an upgrade.
         let mut command = Command::new("/proc/self/exe");
         command.arg0("feedfs").arg("page-in").arg(root.join(&path)).args([ino.0.to_string(), from.to_string()]);
@@ -80,7 +80,13 @@ pub fn starter(root: &Path) -> impl Fn(PageIn) + use<> {
         let turns = turns.clone();
         let page_in = async move {
             let _turn = turns.acquire().await;
-            let outcome = command.status().await;
+            let outcome = match command.spawn() {
+                Ok(mut child) => {
+                    child.id().inspect(|id| _ = process.set(*id));
+                    child.wait().await
+                }
+                Err(error) => Err(error),
+            };
             tracing::debug!("reading {path:?} into the page cache has ended: {outcome:?}");
         };
         runtime.spawn(async move {
