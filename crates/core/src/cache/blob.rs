@@ -169,8 +169,11 @@ impl Blob {
 
     /// The object has been renamed, so its bytes, which must be verified, become those of another entry.
     pub fn move_to(&self, cache: &Cache, id: Id) {
-        let extents = self.extents().iter().map(|extent| extent.toggled(self.record.id)).collect();
-        cache.adopt(id, &self.path(), &Sums { size: self.size, extents });
+        // A rename would wait for a copy to another disk.
+        if cache.volume(id).is_some_and(|volume| volume.device == self.volume.device) {
+            let extents = self.extents().iter().map(|extent| extent.toggled(self.record.id)).collect();
+            cache.adopt(id, &self.path(), &Sums { size: self.size, extents });
+        }
         // At once, even if it is open: a file with two entries could not be taken over.
         self.volume.discard(&self.record);
     }
