@@ -28,6 +28,11 @@ pub struct Status {
     pub open_inodes: u64,
     pub pending_uploads: u64,
     pub pending_upload_bytes: u64,
+    /// In bulk mode, deletions and new folders that the bucket has yet to take, and those that no sync has reported failed.
+    pub pending_names: u64,
+    pub failed_names: u64,
+    /// How many new files and folders have just been made in a row, each waiting for the bucket.
+    pub waited_names_in_a_row: u64,
     /// Those of the pending uploads whose latest attempt failed.
     pub failing_uploads: u64,
     /// Kept files that a program may take for stored.

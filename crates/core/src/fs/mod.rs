@@ -213,9 +213,24 @@ impl Fs {
         let mut failures: Vec<_> =
             join_all(self.inodes.drafts().into_iter().map(drain)).await.into_iter().flatten().collect();
         failures.extend(self.writer.iter().flat_map(|writer| writer.broken_promises()));
+        if let Err(error) = self.reader.transfers.after_promises("").await {
+            failures.push((self.namespace.root.prefix.to_string(), error.to_string()));
+        }
+        failures.extend(self.writer.iter().flat_map(|writer| writer.errands.take_failures()));
         failures.sort();
         failures.dedup_by(|a, b| a.0 == b.0);
         failures
+    }
+
+    /// A program's `fsync` of a folder. Outside bulk mode, changes to names are in the bucket when they return.
+    pub async fn sync_folder(&self) -> Result<()> {
+        if !self.writer.as_ref().is_some_and(|writer| writer.is_bulk) {
+            return Ok(());
+        }
+        match &self.drain().await[..] {
+            [] => Ok(()),
+            [(key, cause), others @ ..] => Err(Error::Local(format!("{key:?} and {} more: {cause}", others.len()))),
+        }
     }
 
     /// Ends the mount: publishes what is fit for that, keeps the rest, and saves what later mounts can use.

@@ -1,4 +1,4 @@
-//! Operations that make and remove names. Each returns once the bucket has the change.
+//! Operations that make and remove names. Each returns once the bucket has the change, or in bulk mode once the journal has.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use super::{Fs, Notice};
 use crate::namespace::{Entry, Folder, Ino};
 use crate::policy::links::stays_inside;
 use crate::threads::detached;
+use crate::write::Errand;
 use crate::{Error, Result, Time};
 
 /// S3 allows 2 KB of metadata, and a target may have to be encoded.
@@ -57,6 +58,11 @@ impl Fs {
 
     pub(super) fn ensure_may_delete(&self) -> Result<()> {
         if self.settings.may_delete { Ok(()) } else { Err(Error::Forbidden("--no-delete")) }
+    }
+
+    /// For a claim. A folder that is not known fails the call afterwards.
+    pub(super) fn key_in(&self, folder: Ino, name: &str) -> String {
+        self.folder(folder).map_or(name.into(), |folder| format!("{}{name}", folder.prefix))
     }
 
     fn change_folder(&self, folder: &Folder, name: &str) {
@@ -121,24 +127,37 @@ impl Fs {
         outcome
     }
 
+    fn outlasts(&self, folder: &Arc<Folder>, leaving: &Entry) -> bool {
+        let is_stored = |entry: &Entry| !matches!(entry, Entry::File(file) if file.has_changes());
+        folder.parent.is_none()
+            || self.namespace.any_entry(folder, |entry| entry.ino() != leaving.ino() && is_stored(entry))
+    }
+
     /// A folder exists only through its keys. Before the last one is removed, a marker takes its place.
     pub(super) async fn keep_folder(&self, folder: &Arc<Folder>, leaving: &Entry) -> Result<()> {
-        let is_stored = |entry: &Entry| !matches!(entry, Entry::File(file) if file.has_changes());
-        if folder.parent.is_none()
-            || self.namespace.any_entry(folder, |entry| entry.ino() != leaving.ino() && is_stored(entry))
-        {
-            return Ok(());
-        }
-        if self.namespace.first_keys(&folder.prefix, 2).await?.keys.len() < 2 {
+        if !self.outlasts(folder, leaving) && self.namespace.first_keys(&folder.prefix, 2).await?.keys.len() < 2 {
             self.writer()?.mark_folder(&folder.prefix).await?;
         }
         Ok(())
     }
 
+    /// Returns false if the caller has to remove the entry itself.
+    async fn defer_removal(&self, folder: &Arc<Folder>, leaving: &Entry, removal: Errand) -> Result<bool> {
+        let writer = self.writer()?;
+        if !writer.defer(removal) {
+            return Ok(false);
+        }
+        if !self.outlasts(folder, leaving) && !writer.defer(Errand::KeepFolder { key: folder.prefix.to_string() }) {
+            // The removal stands whatever becomes of this.
+            drop(writer.mark_folder(&folder.prefix).await);
+        }
+        Ok(true)
+    }
+
     pub async fn unlink(self: &Arc<Self>, parent: Ino, name: String) -> Result<()> {
         let fs = self.clone();
         self.change_names(vec![(parent, name.clone())], async move {
-            let _moves = fs.writer()?.begin_change().await?;
+            let _moves = fs.writer()?.begin_change(|| fs.key_in(parent, &name)).await?;
             let folder = fs.folder(parent)?;
             fs.ensure_may_delete()?;
             let outcome = fs.delete_file(&folder, &name).await;
@@ -161,8 +180,13 @@ impl Fs {
                 continue;
             }
             if let Some(stored) = pin.draft.stored() {
-                self.keep_folder(folder, &Entry::File(stored.clone())).await?;
-                self.reader.transfers.delete(&stored.key(), None).await?;
+                let Meta { version, modified, .. } = stored.meta();
+                let removal = Errand::Delete { key: stored.key(), version: version.0, modified };
+                let entry = Entry::File(stored.clone());
+                if !self.defer_removal(folder, &entry, removal).await? {
+                    self.keep_folder(folder, &entry).await?;
+                    self.reader.transfers.delete(&stored.key(), None).await?;
+                }
             }
             doom.fulfil();
             self.namespace.deleted(folder, name);
@@ -173,13 +197,14 @@ impl Fs {
     pub async fn make_folder(self: &Arc<Self>, parent: Ino, name: String, maker: Maker) -> Result<Node> {
         let fs = self.clone();
         let made = detached(async move {
-            let _moves = fs.writer()?.begin_change().await?;
+            let _moves = fs.writer()?.begin_change(|| fs.key_in(parent, &name)).await?;
             let folder = fs.folder_to_write(parent, &name)?;
             if fs.namespace.known(&folder, &name).is_some() {
                 return Err(Error::Stale);
             }
             let began = Time::now();
-            if !fs.writer()?.mark_folder(&format!("{}{name}/", folder.prefix)).await? {
+            let key = format!("{}{name}/", folder.prefix);
+            if !fs.writer()?.defer(Errand::MakeFolder { key: key.clone() }) && !fs.writer()?.mark_folder(&key).await? {
                 // Another machine was first. Looking again finds its folder, also where listings lag behind.
                 fs.namespace.expect_folder(&folder, &name);
                 return Err(Error::Stale);
@@ -211,16 +236,20 @@ impl Fs {
     pub async fn remove_folder(self: &Arc<Self>, parent: Ino, name: String) -> Result<()> {
         let fs = self.clone();
         self.change_names(vec![(parent, name.clone())], async move {
-            let _moves = fs.writer()?.begin_change().await?;
+            let _moves = fs.writer()?.begin_change(|| fs.key_in(parent, &name)).await?;
             fs.ensure_may_delete()?;
             let parent = fs.folder(parent)?;
             let entry = fs.existing(&parent, &name).await?;
             let Entry::Folder(folder) = &entry else { return Err(Error::NotFolder) };
-            if fs.ensure_empty(folder).await? == Emptiness::HasHiddenObjects {
-                fs.writer()?.leases.clear(&folder.prefix).await?;
+            let removal = Errand::RemoveFolder { key: folder.prefix.to_string() };
+            let seems_empty = fs.namespace.was_just_empty(folder) && !fs.has_unpublished_files(folder);
+            if !seems_empty || !fs.defer_removal(&parent, &entry, removal).await? {
+                if fs.ensure_empty(folder).await? == Emptiness::HasHiddenObjects {
+                    fs.writer()?.leases.clear(&folder.prefix).await?;
+                }
+                fs.keep_folder(&parent, &entry).await?;
+                fs.reader.transfers.delete(&folder.prefix, None).await?;
             }
-            fs.keep_folder(&parent, &entry).await?;
-            fs.reader.transfers.delete(&folder.prefix, None).await?;
             fs.namespace.deleted(&parent, &name);
             fs.discard_kept_below(&folder.prefix).await
         })
@@ -230,7 +259,7 @@ impl Fs {
     pub async fn make_link(self: &Arc<Self>, parent: Ino, name: String, to: String) -> Result<Node> {
         let fs = self.clone();
         let made = detached(async move {
-            let _moves = fs.writer()?.begin_change().await?;
+            let _moves = fs.writer()?.begin_change(|| fs.key_in(parent, &name)).await?;
             let folder = fs.folder_to_write(parent, &name)?;
             if to.len() > LONGEST_LINK {
                 return Err(Error::NameTooLong);

@@ -13,7 +13,7 @@ use super::Fs;
 use super::drafts::Pin;
 use crate::namespace::{Entry, File, Folder, Ino};
 use crate::policy::rename::Move;
-use crate::write::{Draft, Renaming};
+use crate::write::{Draft, Manner, Renaming};
 use crate::{Error, Result};
 
 /// How many new versions of its target one rename outlasts.
@@ -52,10 +52,11 @@ impl Fs {
             let writer = fs.writer()?;
             fs.ensure_may_delete()?;
             let may_replace = may_replace && fs.settings.may_overwrite;
-            let is_folder = matches!(fs.existing(&fs.folder(from.0)?, &from.1).await?, Entry::Folder(_));
-            let _shared = if is_folder { None } else { Some(writer.moves.read().await) };
-            let _alone = if is_folder { Some(writer.moves.write().await) } else { None };
-            writer.ensure_mounted()?;
+            let source = fs.existing(&fs.folder(from.0)?, &from.1).await?;
+            let is_folder = matches!(source, Entry::Folder(_));
+            writer.send_before_rename(source.ino(), &fs.key_in(to.0, &to.1), &fs.key_in(from.0, &from.1)).await?;
+            let keys = || vec![fs.key_in(from.0, &from.1), fs.key_in(to.0, &to.1)];
+            let _moves = writer.begin_move(if is_folder { Manner::Alone } else { Manner::Shared }, keys).await?;
             let parent = fs.folder_to_write(to.0, &to.1)?;
             let name = &to.1;
             let old_parent = fs.folder(from.0)?;

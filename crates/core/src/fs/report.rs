@@ -63,6 +63,12 @@ impl Fs {
             open_inodes: open_inodes as u64,
             pending_uploads: pending.len() as u64,
             pending_upload_bytes: pending.iter().map(|draft| draft.stat().size).sum(),
+            pending_names: transfers.pending.count() as u64,
+            failed_names: self.writer.as_ref().map_or(0, |writer| writer.errands.failure_count() as u64),
+            waited_names_in_a_row: match &self.writer {
+                Some(writer) if !writer.is_bulk => self.namespace.names_in_a_row().into(),
+                _ => 0,
+            },
             failing_uploads: pending.iter().filter(|draft| draft.is_failing()).count() as u64,
             kept_files: kept.len() as u64 - dropped_files,
             kept_bytes: kept.iter().map(|kept| kept.bytes).sum(),

@@ -79,7 +79,7 @@ impl Fs {
         maker: Maker,
     ) -> Result<(Node, OpenId, Opened)> {
         let writer = self.writer()?;
-        let _moves = writer.begin_change().await?;
+        let _moves = writer.begin_change(|| self.key_in(parent, name)).await?;
         let folder = self.folder_to_write(parent, name)?;
         if self.namespace.known(&folder, name).is_some() {
             // The kernel remembered it as absent. It answers this by looking again.
@@ -158,7 +158,8 @@ impl Fs {
         let draft = match self.join_draft(ino, id, intent.access, intent.thread).await? {
             Some(draft) => draft,
             None => {
-                let _moves = writer.begin_change().await?;
+                let _moves =
+                    writer.begin_change(|| self.file(ino).map_or_else(|_| file.key(), |now| now.key())).await?;
                 self.open_draft(&file, id, intent.access, intent.thread).await?
             }
         };

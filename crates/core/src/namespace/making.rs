@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Folder, Namespace};
 use crate::Time;
+use crate::policy::trust::OLDEST_LISTING;
 
 impl Namespace {
     /// For a thread that is about to make the name. Returns whether a recent listing lacks it.
@@ -21,6 +22,16 @@ impl Namespace {
             self.note_absence(folder, name);
         }
         is_free
+    }
+
+    /// Whether a recent listing has shown nothing that this mount has not deleted since.
+    pub fn was_just_empty(&self, folder: &Arc<Folder>) -> bool {
+        !self.index.any(folder, |_| true)
+            && self.index.listed(folder).is_some_and(|listed| listed.elapsed() < OLDEST_LISTING)
+    }
+
+    pub fn names_in_a_row(&self) -> u32 {
+        self.makers.lock().names_in_a_row(Time::now())
     }
 
     pub fn found_free(&self, thread: u32) {

@@ -36,6 +36,14 @@ const DOCUMENT_EXTENSIONS: [&str; 24] = [
     "part",
 ];
 
+/// Whether a file of this name tells its readers that the files before it are all there.
+pub fn is_marker(name: &str) -> bool {
+    const NAMES: [&str; 8] =
+        ["_SUCCESS", "_DONE", "_metadata", ".metadata", "latest", "index.json", "manifest.json", "commit_success.txt"];
+    const ENDINGS: [&str; 3] = [".index.json", ".done", ".complete"];
+    NAMES.contains(&name) || ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Name {
     Log,

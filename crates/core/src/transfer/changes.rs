@@ -73,6 +73,7 @@ impl Transfers {
     where
         F: Future<Output = Result<T>>,
     {
+        self.after_promises(key).await?;
         if Box::pin(self.is_left_to_store(guard, key)).await {
             match send().await {
                 Err(Error::Replan(_)) if !self.store.capabilities().enforces(guard) => {}
@@ -161,6 +162,7 @@ impl Transfers {
 
     /// With a version, another one that has taken its place is left alone.
     pub async fn delete(&self, key: &str, version: Option<&Version>) -> Result<()> {
+        self.after_promises(key).await?;
         let send = || self.send_deletion(key, version);
         let outcome =
             if version.is_some() { self.guarded(Guard::Delete, key, version, send).await } else { send().await };

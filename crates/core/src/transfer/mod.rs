@@ -10,6 +10,7 @@ mod health;
 pub mod listing;
 mod markers;
 mod pace;
+mod pending;
 mod quota;
 mod retry;
 pub mod tier;
@@ -33,6 +34,7 @@ use self::descriptions::Descriptions;
 use self::gate::Gate;
 use self::health::Health;
 use self::pace::{Kind, Pace};
+use self::pending::Pending;
 use self::quota::Reserve;
 use self::tier::Tier;
 use crate::Limits;
@@ -47,6 +49,7 @@ pub struct Transfers {
     pub store: Arc<dyn Store>,
     pub traffic: Traffic,
     pub tier: Option<Arc<Tier>>,
+    pub pending: Arc<Pending>,
     gate: Arc<Gate>,
     buffers: Arc<Buffers>,
     health: Health,
@@ -63,6 +66,7 @@ impl Transfers {
             store,
             traffic: Traffic::default(),
             tier,
+            pending: Arc::default(),
             gate: Gate::new(&limits),
             buffers: Arc::default(),
             health: Health::default(),
@@ -134,6 +138,7 @@ impl Transfers {
     }
 
     pub async fn head(&self, key: &str) -> Result<Option<Head>> {
+        self.after_promises(key).await?;
         let _permit = self.admit(Priority::Demand, 0).await;
         let found = self.retry(Purpose::Naming, &mut || self.send_head(key)).await?;
         if let Some(head) = &found {
@@ -158,6 +163,7 @@ impl Transfers {
 
     /// Listings limit their own concurrency, and readers wait for them, so they count as demand.
     pub async fn list(&self, request: &ListRequest) -> Result<Page> {
+        self.after_promises(&request.prefix).await?;
         let (kind, memory) = if request.limit > 2 { (Kind::Page, PAGE_MEMORY) } else { (Kind::Probe, 0) };
         let _permit = self.admit(Priority::Demand, memory).await;
         let send = || self.traffic.lists.counting(self.store.list(request));

@@ -27,7 +27,7 @@ impl Draft {
 
     /// Builds on the bucket's present version, unless bytes have been written to an older one.
     pub async fn catch_up(&self) -> Result<()> {
-        let _moves = self.writer.begin_change().await?;
+        let _moves = self.writer.begin_change(|| self.entry().key()).await?;
         let _turn = self.turn.lock().await;
         self.settle_doubt().await?;
         let Some(head) = self.writer.transfers.head(&self.entry().key()).await? else { return Ok(()) };

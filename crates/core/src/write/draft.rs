@@ -12,6 +12,7 @@ use feedfs_store::{Head, Meta, new_id};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 
+use super::backlog::Ticket;
 use super::catching_up::Locking;
 use super::content::Content;
 use super::mapped::Watch;
@@ -68,6 +69,8 @@ pub(super) struct State {
     pub is_taken_over: bool,
     pub parked: Option<Parked>,
     pub locking: Locking,
+    /// Its place in the backlog.
+    pub ticket: Option<Ticket>,
 }
 
 #[derive(Default)]
@@ -118,6 +121,7 @@ impl Draft {
             is_taken_over: false,
             parked: None,
             locking: Locking::default(),
+            ticket: None,
         };
         Self {
             content: Content::new(writer, &id, entry),
@@ -158,6 +162,9 @@ impl Draft {
                 let note = Note::Draft(self.note(state, worth));
                 self.writer.recovered.announce(&self.writer.unsent.own, &self.id, Some(note), self.content.size());
             }
+        }
+        if let Some(ticket) = state.ticket.take_if(|_| !state.life.is_deferred()) {
+            self.writer.backlog.leave(ticket);
         }
         let chore = state.life.chore(now);
         if std::mem::replace(&mut state.chore, chore) != chore {

@@ -2,15 +2,18 @@
 //!
 //! The decisions are in `policy::draft` and `policy::rename`. The files here feed those, and do what they say.
 
+mod backlog;
 mod catching_up;
 mod chores;
 mod content;
 mod copying;
 mod draft;
 mod editing;
+mod errands;
 mod layout;
 mod leases;
 mod mapped;
+mod moves;
 mod notes;
 mod parked;
 mod parts;
@@ -25,8 +28,10 @@ mod writer;
 
 pub use draft::{Afterlife, Draft, Stat};
 pub use editing::Change;
+pub use errands::Errand;
 pub use layout::{LARGEST_FILE, Layout};
 pub use leases::{Attempt, Lease};
+pub use moves::Manner;
 pub use parts::{Owner, Parts, Source};
 pub use recovered::{Kept, KeptState, Recovered, shown};
 pub use recovery::Destination;

@@ -8,6 +8,7 @@ use tokio::time::sleep;
 
 use super::catching_up::Way;
 use super::draft::{Draft, State};
+use super::moves::Manner;
 use super::upload::{Upload, Uploaded};
 use crate::policy::draft::{Answer, Ask, Closer, Event, Fate, OpenId, Question, Reply, Trouble};
 use crate::policy::write_id::{self, Lineage};
@@ -138,7 +139,7 @@ impl Draft {
 
     async fn carry_out(self: &Arc<Self>, answer: Answer) -> Result<()> {
         match answer {
-            Answer::Defer(_) if self.update_note().is_ok() => Ok(()),
+            Answer::Defer(_) if self.join_backlog() && self.update_note().is_ok() => Ok(()),
             Answer::Publish(ask) | Answer::Defer(ask) => self.publish(ask).await,
             Answer::Refuse(cause) => Err(self.refusal(cause)),
             _ => Ok(()),
@@ -175,8 +176,10 @@ impl Draft {
         });
     }
 
-    fn released(&self, id: OpenId) {
+    fn released(self: &Arc<Self>, id: OpenId) {
         self.tell(Event::Released(id));
+        // Its last close may not have been known for the last.
+        self.join_backlog();
         let _ = self.update_note();
     }
 
@@ -188,7 +191,8 @@ impl Draft {
 
     /// Without an ask, it sends only if a chore is still due.
     pub(super) async fn send(&self, ask: Option<Ask>) -> Result<()> {
-        let _moves = self.writer.moves.read().await;
+        let in_order = self.wait_if_marker().await;
+        let _moves = self.writer.moves.claim(Manner::Shared, || vec![self.entry().key()]).await;
         let _turn = self.turn.lock().await;
         let (answer, size) = {
             let _disk = self.disk.lock();
@@ -199,7 +203,7 @@ impl Draft {
             Answer::Refuse(cause) => return Err(self.refusal(cause)),
             _ => return Ok(()),
         }
-        let outcome = self.upload_or_make_way(size).await;
+        let outcome = if in_order.is_ok() { self.upload_or_make_way(size).await } else { in_order };
         if let Err(error) = &outcome {
             let trouble = match error {
                 Error::Stale | Error::Store(feedfs_store::Error::Conflict) => Trouble::Conflict,

@@ -4,7 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use feedfs_store::{Head, Payload, Target, Upload, Version};
+use feedfs_store::{Head, Payload, Target, Upload, Version, folder_of};
+use futures::{StreamExt, stream};
 
 use super::notes::{DraftNote, Note};
 use super::parts::{Parts, Source};
@@ -14,6 +15,7 @@ use super::unsent::Session;
 use super::writer::Writer;
 use crate::machine::boot_id;
 use crate::policy::draft::Worth;
+use crate::policy::text::is_marker;
 use crate::policy::write_id;
 use crate::private::private_file;
 use crate::read::request_memory;
@@ -22,6 +24,7 @@ use crate::{Error, MIB, Result};
 
 /// Holes are fetched in pieces of this size.
 const HOLE_PIECE: u64 = 8 * MIB;
+const NOTES_AT_ONCE: usize = 64;
 
 /// Where a kept file should go.
 #[derive(Clone, Copy)]
@@ -37,19 +40,39 @@ pub enum Destination<'a> {
 impl Writer {
     pub async fn recover(self: &Arc<Self>) -> std::io::Result<()> {
         for session in self.unsent.leftovers()? {
-            let mut notes = session.notes()?;
-            // A rename would take away the objects that the drafts build on.
-            notes.sort_by_key(|(_, note)| matches!(note, Some(Note::Rename(_))));
-            for (id, note) in notes {
-                self.recover_note(&session, &id, note).await;
+            self.resume_errands(&session).await?;
+            // A marker follows the files. A rename would take away the objects that the drafts build on.
+            let round_of = |note: &Option<Note>| match note {
+                Some(Note::Draft(draft)) if is_marker(&draft.key[folder_of(&draft.key).len()..]) => 1,
+                Some(Note::Rename(_)) => 2,
+                _ => 0,
+            };
+            let (others, mut last): (Vec<_>, Vec<_>) =
+                session.notes()?.into_iter().partition(|(_, note)| round_of(note) == 0);
+            let leftover = &session;
+            let recover =
+                |(id, note): (String, Option<Note>)| async move { self.recover_note(leftover, &id, note, &[]).await };
+            let missing = stream::iter(others).map(recover).buffered(NOTES_AT_ONCE).collect::<Vec<_>>().await;
+            let missing: Vec<_> = missing.into_iter().flatten().collect();
+            last.sort_by_key(|(_, note)| round_of(note));
+            for (id, note) in last {
+                self.recover_note(&session, &id, note, &missing).await;
             }
             session.remove()?;
         }
         Ok(())
     }
 
-    async fn recover_note(self: &Arc<Self>, session: &Session, id: &str, note: Option<Note>) {
+    /// Returns the key of a file that was fit to be published and is not. `missing` has those before it.
+    async fn recover_note(
+        self: &Arc<Self>,
+        session: &Session,
+        id: &str,
+        note: Option<Note>,
+        missing: &[String],
+    ) -> Option<String> {
         let path = session.data_path(id);
+        let mut failed = None;
         let (key, reason) = match &note {
             Some(Note::Upload { key, id: upload }) => {
                 match self.transfers.abort(&Upload { key: key.clone(), id: upload.clone(), ..Upload::default() }).await
@@ -57,17 +80,27 @@ impl Writer {
                     Ok(()) => session.drop_note(id),
                     Err(error) => tracing::warn!("cannot abort an upload of {key:?} that a crash left: {error}"),
                 }
-                return;
+                return None;
             }
-            Some(Note::Parked { key }) => return self.delete_parked(session, id, key).await,
+            Some(Note::Parked { key }) => {
+                self.delete_parked(session, id, key).await;
+                return None;
+            }
             Some(Note::Rename(note)) => {
                 tracing::warn!("finishing the rename of {:?} to {:?}, which a crash interrupted", note.from, note.to);
-                return Renaming::resume(self, session, id, note.clone()).await;
+                Renaming::resume(self, session, id, note.clone()).await;
+                return None;
+            }
+            Some(Note::Draft(draft)) if missing.iter().any(|key| key.starts_with(folder_of(&draft.key))) => {
+                (draft.key.as_str(), "a file before it was not".into())
             }
             Some(Note::Draft(draft)) if draft.resumable_in_boot.is_some() && draft.resumable_in_boot == boot_id() => {
                 match self.publish_file(id, &path, draft, Destination::Own).await {
-                    Ok(()) => return session.drop_all(id),
-                    Err(error) => (draft.key.as_str(), error.to_string()),
+                    Ok(()) => {
+                        session.drop_all(id);
+                        return None;
+                    }
+                    Err(error) => (failed.insert(draft.key.clone()).as_str(), error.to_string()),
                 }
             }
             Some(Note::Draft(draft)) => (draft.key.as_str(), "it may be unfinished".into()),
@@ -86,6 +119,7 @@ impl Writer {
                 let _ = self.recovered.discard(id);
             }
         }
+        failed
     }
 
     /// Whether it was, or may have been, meant for this mount.
@@ -141,10 +175,11 @@ impl Writer {
             (_, None, Destination::Other(key)) => DraftNote { key: key.into(), ..DraftNote::default() },
             (_, None, _) => return Err(Error::Local("its note is damaged, so it needs a name".into())),
         };
-        let _moves = self.begin_change().await?;
+        let key = if let Destination::Other(key) = to { key.to_owned() } else { note.key.clone() };
+        let _moves = self.begin_change(|| key.clone()).await?;
         self.publish_file(id, &item.kept.path, &note, to).await.map_err(|error| error.conflict_as(Error::Exists))?;
         self.recovered.discard(id)?;
-        Ok(if let Destination::Other(key) = to { key.into() } else { note.key })
+        Ok(key)
     }
 
     async fn publish_file(

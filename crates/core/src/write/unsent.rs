@@ -101,6 +101,18 @@ impl Session {
         self.folder.join(format!("{id}.json"))
     }
 
+    pub fn journal_path(&self) -> PathBuf {
+        self.folder.join("names.journal")
+    }
+
+    pub fn create_journal(&self) -> io::Result<File> {
+        self.create_at(&self.journal_path())
+    }
+
+    pub fn write(&self, file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.disk.write(file, bytes, offset)
+    }
+
     /// The staging folder is often inside the cache's, which users may delete at any time.
     fn create_at(&self, path: &Path) -> io::Result<File> {
         let create = || private_file().create(true).truncate(true).open(path);

@@ -6,10 +6,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{RwLock, RwLockReadGuard, Semaphore};
+use tokio::sync::Semaphore;
 
+use super::backlog::Backlog;
+use super::errands::Errands;
 use super::layout::Layout;
 use super::leases::Leases;
+use super::moves::{Claim, Manner, Moves};
 use super::recovered::Recovered;
 use super::surroundings::Surroundings;
 use super::unsent::Unsent;
@@ -33,8 +36,14 @@ pub struct Writer {
     pub recovered: Recovered,
     pub surroundings: Surroundings,
     pub leases: Arc<Leases>,
-    /// Renaming a folder holds this alone. Every other change shares it, and takes it before any draft's turn.
-    pub moves: RwLock<()>,
+    /// Every change claims its keys here, before any draft's turn.
+    pub(super) moves: Moves,
+    pub(super) backlog: Backlog,
+    pub errands: Errands,
+    /// Every file is written back.
+    pub is_bulk: bool,
+    /// So are deletions and new folders.
+    pub defers_names: bool,
     pub(super) part_size: u64,
     /// Limits the parts that are in memory on their way from one object to another.
     pub(super) relays: Semaphore,
@@ -55,6 +64,9 @@ impl Writer {
         surroundings: Surroundings,
     ) -> io::Result<Arc<Self>> {
         let location = &reader.transfers.store.connection().location;
+        let is_bulk = settings.write_back.iter().any(|pattern| pattern == "*");
+        // Where a folder is more than a marker, what goes into it would have to wait for it.
+        let defers_names = is_bulk && !reader.transfers.store.capabilities().has(feedfs_store::Feature::NeedsFolders);
         Ok(Arc::new(Self {
             unsent: Unsent::open(&settings.staging_dir, location, surroundings.disk.clone())?,
             recovered: Recovered::open(&settings.staging_dir)?,
@@ -63,7 +75,11 @@ impl Writer {
             namespace,
             reader,
             surroundings,
-            moves: RwLock::default(),
+            moves: Moves::default(),
+            backlog: Backlog::new(&settings.limits),
+            errands: Errands::default(),
+            is_bulk,
+            defers_names,
             part_size: settings.part_size,
             relays: Semaphore::new(RELAYED_PARTS),
             write_back: Filter::only(&settings.write_back).map_err(io::Error::other)?,
@@ -88,10 +104,15 @@ impl Writer {
         self.write_back.accepts(file.name()) || self.write_back.accepts(&key[self.namespace.root.prefix.len()..])
     }
 
-    /// Every change of a name, and every new draft, begins with this or with the whole of `moves`.
-    pub async fn begin_change(&self) -> Result<RwLockReadGuard<'_, ()>> {
-        let moves = self.moves.read().await;
-        self.ensure_mounted().map(|()| moves)
+    /// Every change of a name, and every new draft, begins with this. `key` is asked again after a wait.
+    pub async fn begin_change(&self, key: impl Fn() -> String) -> Result<Claim<'_>> {
+        self.begin_move(Manner::Shared, || vec![key()]).await
+    }
+
+    /// The same for a rename, which is alone if it is a folder's.
+    pub async fn begin_move(&self, manner: Manner, keys: impl Fn() -> Vec<String>) -> Result<Claim<'_>> {
+        let claim = self.moves.claim(manner, keys).await;
+        self.ensure_mounted().map(|()| claim)
     }
 
     pub fn ensure_mounted(&self) -> Result<()> {
@@ -101,10 +122,13 @@ impl Writer {
     /// Returns once the changes that are under way have ended. No other will begin.
     pub async fn stop_changes(&self) {
         self.is_unmounting.store(true, SeqCst);
-        drop(self.moves.write().await);
+        drop(self.moves.claim(Manner::Alone, || vec![String::new()]).await);
     }
 
     pub async fn close(&self) {
+        if let Err(error) = self.transfers.after_promises("").await {
+            tracing::warn!("{error}; the next mount sends them");
+        }
         self.leases.close().await;
         self.unsent.close().await;
     }

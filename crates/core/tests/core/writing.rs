@@ -229,3 +229,18 @@ async fn links_are_stored_as_gcsfuse_does_and_may_not_leave_the_mount() {
     other.rename_path("d/up", "up").await.unwrap();
     assert!(matches!(link("up").await, Err(Error::LeavesMount)));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_folders_rename_holds_up_no_write_elsewhere() {
+    let world = World::new(&["big/{600}=10", "other/old=10"]);
+    let mount = world.mount().await;
+    mount.list("other").await;
+    world.sim.set_link(feedfs_sim::Link { latency_ms: 50.0, ..Default::default() });
+    let save = async {
+        crate::harness::eventually("the rename is copying", || world.sim.bucket.get("moved/000").is_some()).await;
+        mount.save("other/new", b"\0").await.unwrap();
+        world.sim.bucket.get("big/599").is_some()
+    };
+    let (renamed, was_before_its_end) = tokio::join!(mount.rename_path("big", "moved"), save);
+    assert!(renamed.is_ok() && was_before_its_end);
+}

@@ -238,7 +238,8 @@ impl Job {
         let outcome = call.await;
         keys.push(inode.key());
         let system = &self.calls.system;
-        let is_deferred = may_defer && self.with(|_, work| work.keys.iter().any(|key| key.ends_with(".back")));
+        let is_deferred =
+            may_defer && (system.is_bulk || self.with(|_, work| work.keys.iter().any(|key| key.ends_with(".back"))));
         let is_whole = self.with(|writing, work| !writing.has_failed && !work.is_excused);
         let is_refused = outcome.as_ref().is_err_and(|error| matches!(error, Error::Store(_)));
         if (outcome.is_ok() && is_deferred) || (is_refused && is_whole && has_path) {

@@ -81,6 +81,7 @@ impl Machine {
             machine: self.number,
             kernel,
             host: self.host.clone(),
+            is_bulk: self.settings.write_back == ["*"],
             is_dead: false.into(),
             is_stopping: false.into(),
             renames: RefCell::default(),

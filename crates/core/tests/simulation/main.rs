@@ -122,7 +122,11 @@ fn no_seed_breaks_a_promise() {
     // A simulation in which little happens proves little.
     let runs = seeds.end - seeds.start;
     let usual = ["checks that bytes are stored", "checks of whole reads", "jobs killed", "daemons lost", "files kept"];
-    assert!(runs < 2000 || tally["writers over passthrough"] > runs / 100, "{tally:?}");
+    assert!(
+        runs < 2000
+            || ["writers over passthrough", "deletions in bulk mode"].iter().all(|what| tally[what] > runs / 200),
+        "{tally:?}"
+    );
     assert!(
         runs < 2000 || ["turns under a lock", "looks after a barrier"].iter().all(|what| tally[what] > runs / 2),
         "{tally:?}"

@@ -90,22 +90,21 @@ impl Run {
             let (bucket, home) = (bucket.clone(), home.join(number.to_string()));
             Machine { number, host, bucket, settings, is_alone, home, crashes: 0.into(), running: None.into() }
         };
-        let machines = (0..if is_alone { 1 } else { fastrand::usize(2..=3) }).map(machine).collect();
-        let names = Names {
+        let mut machines: Vec<_> = (0..if is_alone { 1 } else { fastrand::usize(2..=3) }).map(machine).collect();
+        let mut names = Names {
             folders: ["d", "e", "f", "d/s"][..fastrand::usize(2..=4)].into(),
             files: ["a", "b", "c.back", "g", "h"][..fastrand::usize(1..=5)].into(),
         };
-        Self {
-            ledger,
-            bucket,
-            machines,
-            names,
-            has_faults,
-            kill_share: one_of(&[0.0, 0.1, 0.4]),
-            unseen_share: one_of(&[0.0, 0.0, 0.1]),
-            has_rivals: fastrand::u8(..5) == 0,
-            team: (fastrand::u8(..3) == 0).then(|| Team::new(has_faults)),
+        let kill_share = one_of(&[0.0, 0.1, 0.4]);
+        let unseen_share = one_of(&[0.0, 0.0, 0.1]);
+        let has_rivals = fastrand::u8(..5) == 0;
+        let team = (fastrand::u8(..3) == 0).then(|| Team::new(has_faults));
+        // Ranks count on seeing each other's closes. This draws no number, which would change the seeds that are tests.
+        if team.is_none() && fastrand::Rng::with_seed(fastrand::get_seed()).u8(..4) == 0 {
+            machines.iter_mut().take(2).for_each(|machine| machine.settings.write_back = vec!["*".into()]);
+            names.files.push("_SUCCESS");
         }
+        Self { ledger, bucket, machines, names, has_faults, kill_share, unseen_share, has_rivals, team }
     }
 
     pub fn ledger(&self) -> ledger::Shared {

@@ -393,9 +393,10 @@ impl WriteStore for Link {
         self.request(Kind::Delete, format!("DELETE {key}"), move |bucket| {
             if version.is_some() {
                 bucket.check(&key, version.as_ref())?;
-                // Only a rename deletes on a condition, and no user has asked for these bytes to go.
+                // A rename deletes on a condition, and no user has asked for those bytes to go. So does bulk mode, when one has.
                 let is_twin = |(other, bytes): &(String, Bytes)| *other != key && *bytes == bucket.objects[&key].bytes;
-                if !key.contains(HIDDEN) && !seen.lock().iter().any(is_twin) {
+                let was_unlinked = bucket.ledger.lock().unlinked_in_bulk.contains(&key);
+                if !key.contains(HIDDEN) && !was_unlinked && !seen.lock().iter().any(is_twin) {
                     bucket.ledger.lock().violation(format!("{key} was deleted by a mount that had seen no copy of it"));
                 }
             }

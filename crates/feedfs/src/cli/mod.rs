@@ -12,6 +12,7 @@ mod recover;
 mod rules;
 mod stage;
 mod status;
+mod sync;
 mod unmount;
 mod warm;
 
@@ -36,6 +37,8 @@ enum Command {
     /// Wait for uploads, then unmount a folder
     #[command(alias = "umount")]
     Unmount(unmount::Unmount),
+    /// Wait until the bucket has all that was written back, and name what it lacks
+    Sync(sync::Sync),
     /// Show what a mount is doing, and whether readers wait for it
     Status(status::Status),
     /// Fill a mount's cache now, or tell it what will be read next
@@ -93,6 +96,7 @@ pub fn run() -> anyhow::Result<ExitCode> {
         Command::Check(check) => check.run()?,
         Command::Mount(mount) => return mount.run(&notes, mount_words(&typed).unwrap_or_default().to_vec()),
         Command::Unmount(unmount) => unmount.run()?,
+        Command::Sync(sync) => sync.run()?,
         Command::Status(status) => status.run()?,
         Command::Warm(warm) => warm.run(own)?,
         Command::Stage(stage) => stage.run(own)?,

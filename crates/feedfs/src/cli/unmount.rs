@@ -49,7 +49,7 @@ impl Unmount {
         failures.iter().for_each(|(key, reason)| eprintln!("{key:?}: {reason}"));
         ensure!(
             failures.is_empty(),
-            "unmounted, but these files are not in the bucket; `feedfs recover` lists what is kept"
+            "unmounted, but the bucket lacks these changes; `feedfs recover` lists what is kept"
         );
         Ok(())
     }

@@ -337,9 +337,9 @@ impl Filesystem for Adapter {
         self.answer_empty(request, Doing::Changing(None), reply, async move { fs.sync(Ino(ino.0)).await });
     }
 
-    /// Changes to a folder are in the bucket by the time that they return.
-    fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        reply.ok();
+    fn fsyncdir(&self, request: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        let fs = self.fs.clone();
+        self.answer_empty(request, Doing::Changing(Some("sync".into())), reply, async move { fs.sync_folder().await });
     }
 
     fn release(

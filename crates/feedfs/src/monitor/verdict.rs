@@ -6,6 +6,7 @@ use feedfs_core::status::{Status, Waits};
 
 const HARMLESS: f64 = 0.1;
 const HARMFUL: f64 = 0.6;
+const MANY_FILES: u64 = 100;
 
 /// Whether its latest answer to some kind of request was a failure, or more than a fifth had to be repeated.
 pub fn is_store_failing(before: &Status, now: &Status) -> bool {
@@ -24,6 +25,9 @@ pub fn problem(before: &Status, now: &Status) -> Option<String> {
         }
         (_, Some(failure)) => Some(failure.clone()),
         _ if unstored > 0 => Some(format!("written files could not be stored ({unstored}); the log says why")),
+        _ if now.failed_names > 0 => {
+            Some(format!("deletions or new folders have failed ({}); `feedfs sync` names them", now.failed_names))
+        }
         _ if is_store_failing(before, now) => Some("the store is failing or throttling".into()),
         _ => None,
     }
@@ -46,6 +50,9 @@ pub fn judge(before: &Status, now: &Status, seconds: f64) -> String {
     }
     let datasets = &now.prefetch.datasets;
     let cause = match () {
+        () if worst == writes && now.waited_names_in_a_row >= MANY_FILES => {
+            "each of many new files waits for its upload, which a mount with `--write-back '*'` does not"
+        }
         () if worst == writes => "uploads are slower than the writer",
         () if worst == names => "names are being listed or checked, which a longer --ttl makes rarer",
         () if now.cache_capacity_bytes == 0 => "the mount has no cache",

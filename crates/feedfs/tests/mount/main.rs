@@ -1,6 +1,7 @@
 //! The real program, on real mounts.
 
 mod bench;
+mod bulk;
 mod closes;
 mod commands;
 mod conformance;

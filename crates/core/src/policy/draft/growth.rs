@@ -51,6 +51,7 @@ pub struct Growth {
     pub may_be_stored: bool,
     /// All of its bytes were written during this life.
     began_empty: bool,
+    was_appended_to: bool,
     // These four describe the changes that the bucket lacks.
     manner: Manner,
     replaces: bool,
@@ -70,6 +71,7 @@ impl Growth {
             size: stored_size,
             stored_size,
             began_empty: stored_size == 0,
+            was_appended_to: false,
             manner: Manner::Appended,
             may_be_stored: false,
             replaces: false,
@@ -101,6 +103,11 @@ impl Growth {
         self.is_blank
     }
 
+    /// Whether its writer is likely to open it again soon.
+    pub fn is_revisited(&self) -> bool {
+        self.was_appended_to || matches!(self.name, Name::Log | Name::Events)
+    }
+
     pub fn is_new_and_empty(&self) -> bool {
         self.size == 0 && self.stored_size == 0
     }
@@ -121,6 +128,7 @@ impl Growth {
                     (false, _) => Manner::Scattered,
                 };
                 self.cover(offset, bytes.len() as u64, manner);
+                self.was_appended_to |= appends;
                 // One zero is how numpy and `posix_fallocate` give a file its size.
                 self.is_blank &= bytes == [0];
                 self.text.add(bytes);

@@ -13,7 +13,7 @@ use crate::Time;
 const BURST: u32 = 4;
 /// From one new name to the next, with the upload between them.
 const GAP: Duration = Duration::from_millis(500);
-const OLDEST_LISTING: Duration = Duration::from_secs(5);
+pub const OLDEST_LISTING: Duration = Duration::from_secs(5);
 
 struct Maker {
     began: Time,
@@ -44,6 +44,10 @@ impl Makers {
         self.threads.entry(thread).or_insert(Maker { began: now, last: now }).last = now;
         self.names = if now - self.last <= GAP { self.names.saturating_add(1) } else { 1 };
         self.last = now;
+    }
+
+    pub fn names_in_a_row(&self, now: Time) -> u32 {
+        if now - self.last <= GAP { self.names } else { 0 }
     }
 
     /// None unless the thread is in a burst. No listing may be older than `ttl`.

@@ -10,6 +10,6 @@ mod names;
 mod reading;
 
 pub use askers::{Answered, Askers, Listed, NameId, Rest};
-pub use makers::Makers;
+pub use makers::{Makers, OLDEST_LISTING};
 pub use names::{is_checkpoint_folder, is_ranks_shard, looks_like_checkpoint};
 pub use reading::{Reading, Sort};

@@ -23,6 +23,7 @@ pub struct System {
     pub machine: usize,
     pub kernel: Rc<Kernel>,
     pub host: Arc<Host>,
+    pub is_bulk: bool,
     pub is_dead: Cell<bool>,
     pub is_stopping: Cell<bool>,
     /// The renames that are under way, which the kernel will learn of when they end.

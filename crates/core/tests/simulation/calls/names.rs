@@ -28,6 +28,11 @@ impl Calls {
             let _own_lock = inode.lock.write().await;
             let granted = self.grant(parent.key_of(name), None);
             let was_unlinked = inode.is_unlinked.replace(inode.kind == Kind::File);
+            if self.system.is_bulk {
+                let mut ledger = self.kernel().ledger.lock();
+                ledger.count("deletions in bulk mode");
+                ledger.unlinked_in_bulk.insert(parent.key_of(name));
+            }
             let outcome = match inode.kind {
                 Kind::Folder => self.kernel().fs.remove_folder(parent.ino, name.into()).await,
                 _ => self.kernel().fs.unlink(parent.ino, name.into()).await,

@@ -15,10 +15,17 @@ const RESENT_BYTES_PER_SECOND: u64 = 2 * MIB;
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(20);
 /// A file that its writer takes for stored outlasts refusals for this long, as while a key is rotated.
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(60);
-/// A write-back file is likely to be opened again soon.
+/// Enough for the rename that follows the close of a temporary file.
+const RENAME_DELAY: Duration = Duration::from_millis(100);
+/// For a write-back file that is likely to be opened again soon.
 const WRITE_BACK_LINGER: Duration = Duration::from_secs(60);
 
 impl Life {
+    /// Whether a write-back close has returned for bytes that are still to be sent.
+    pub fn is_deferred(&self) -> bool {
+        self.has_changes() && (self.has_deferred() || (self.is_write_back && self.is_promised()))
+    }
+
     pub(super) fn is_publishable(&self, now: Time) -> bool {
         matches!(self.stage, Stage::Changed { .. }) && (self.is_promised() || self.growth.is_log(now))
     }
@@ -61,7 +68,7 @@ impl Life {
         match self.stage {
             _ if self.upload.is_some() => Chore::Rest,
             Stage::Stored if self.is_unmounting => Chore::Retire,
-            Stage::Stored if is_closed && self.is_write_back && self.edits > 0 => {
+            Stage::Stored if is_closed && self.is_write_back && self.growth.is_revisited() && self.edits > 0 => {
                 at(self.last_released + WRITE_BACK_LINGER, Chore::Retire)
             }
             Stage::Stored if is_closed => Chore::Retire,
@@ -89,6 +96,9 @@ impl Life {
             Some(Failure { trouble: Trouble::Conflict, .. }) if !self.opens.is_empty() => None,
             Some(Failure { at, in_a_row, .. }) => Some(at + LONGEST_RETRY_PAUSE.min(LOG_DELAY * in_a_row)),
             None if self.opens.is_empty() && !self.is_write_back => Some(now),
+            None if self.opens.is_empty() && !self.growth.is_revisited() => {
+                Some(log_due.min(self.last_released + RENAME_DELAY))
+            }
             None => Some(log_due),
         }
     }
