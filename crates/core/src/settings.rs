@@ -80,6 +80,13 @@ pub struct Settings {
     pub patience: Duration,
 }
 
+impl Settings {
+    /// Whether everything is written back.
+    pub fn is_bulk(&self) -> bool {
+        !self.read_only && self.write_back.iter().any(|pattern| pattern == "*")
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         let limits = Limits::default();

@@ -83,9 +83,10 @@ impl Namespace {
         path[found.level].reading.get_or_init(new).lock().deep |= found.deep;
     }
 
-    /// Whether the folder is part of a dataset that is being read, or on the way to one.
+    /// Whether the folder is part of a dataset that is being read, or on the way to one. In bulk mode any will do, since
+    /// `tar` and `rm` look at each folder again, and would otherwise wait longer for that than for its files.
     fn is_trusted_folder(&self, folder: &Arc<Folder>) -> bool {
-        self.ttl.covers(folder.dataset_used.get()) || self.is_inside_dataset(folder)
+        self.is_bulk || self.ttl.covers(folder.dataset_used.get()) || self.is_inside_dataset(folder)
     }
 
     fn is_inside_dataset(&self, folder: &Folder) -> bool {

@@ -50,6 +50,7 @@ pub struct Namespace {
     ttl: Ttl,
     absence_ttl: Option<Duration>,
     is_close_to_open: bool,
+    is_bulk: bool,
     trust: Trust,
     makers: Mutex<Makers>,
 }
@@ -95,6 +96,7 @@ impl Namespace {
             ttl: settings.ttl,
             absence_ttl: settings.absence_ttl,
             is_close_to_open: settings.is_close_to_open,
+            is_bulk: settings.is_bulk(),
             trust: Trust::default(),
             makers: Mutex::default(),
         })

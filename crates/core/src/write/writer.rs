@@ -64,7 +64,7 @@ impl Writer {
         surroundings: Surroundings,
     ) -> io::Result<Arc<Self>> {
         let location = &reader.transfers.store.connection().location;
-        let is_bulk = settings.write_back.iter().any(|pattern| pattern == "*");
+        let is_bulk = settings.is_bulk();
         // Where a folder is more than a marker, what goes into it would have to wait for it.
         let defers_names = is_bulk && !reader.transfers.store.capabilities().has(feedfs_store::Feature::NeedsFolders);
         Ok(Arc::new(Self {
