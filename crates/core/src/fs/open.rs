@@ -60,6 +60,11 @@ pub struct Paths {
 }
 
 impl Paths {
+    /// The kernel offers passthrough to any daemon, and refuses it only when an ordinary user's tries it.
+    pub fn may_pass_through(&self) -> bool {
+        self.kernel().passthrough && self.refusal.get().is_none() && rustix::process::geteuid().is_root()
+    }
+
     pub fn kernel(&self) -> Kernel {
         self.kernel.get().copied().unwrap_or_default()
     }

@@ -65,6 +65,14 @@ impl Paging {
 }
 
 impl Fs {
+    /// After the last close of a file that was paged in. Its next open will pass through and drop these pages anyway,
+    /// and until then they only take the RAM that the next shard needs.
+    pub(super) fn drop_paged_in(&self, file: &File) {
+        if self.paths.may_pass_through() && self.reader.cache.can_hold(self.reader.id(file), file.size()) {
+            self.notify(Notice::Contents(file.ino(), oneshot::channel().0));
+        }
+    }
+
     pub(super) fn consider_paging_in(&self, file: &File, object: &Object, signs: &Signs, from: u64) {
         let is_called_for = signs.is_read_in_bulk && (signs.is_loading_model || file.is_paged());
         let fits = (LEAST_SIZE..self.settings.limits.memory / 2).contains(&file.size());

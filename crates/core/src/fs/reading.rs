@@ -8,6 +8,7 @@ use feedfs_store::Meta;
 
 use super::attributes::Attributes;
 use super::inodes::Mode;
+use super::paging::Paging;
 use super::{Fs, Notice, Route};
 use crate::namespace::{File, Ino};
 use crate::policy::draft::OpenId;
@@ -102,6 +103,12 @@ impl Fs {
 
     pub(super) fn remove_open(self: &Arc<Self>, ino: Ino, writer: Option<OpenId>) {
         let Some(open) = self.inodes.remove_open(ino, writer) else { return };
+        if !matches!(open.paging, Paging::NotBegun)
+            && open.draft.is_none()
+            && let Ok(file) = self.file(ino)
+        {
+            self.drop_paged_in(&file);
+        }
         // Reads that the kernel serves by itself are not seen. A file that was read before is taken to be read again.
         let passed_through = open.passed().is_some();
         if !open.is_reported
