@@ -62,7 +62,10 @@ impl Fs {
             let old_parent = fs.folder(from.0)?;
             // One name can have two numbers for a moment: in a full index, or after a rename whose caller was killed.
             let is_same_name = old_parent.prefix == parent.prefix && from.1 == to.1;
-            match (fs.existing(&old_parent, &from.1).await?, fs.namespace.occupant(&parent, name).await?) {
+            // Either may take a request, during which a full index can give the other name to an inode that is opened.
+            let occupant = fs.namespace.occupant(&parent, name).await?;
+            let source = fs.existing(&old_parent, &from.1).await?;
+            match (source, fs.namespace.known(&parent, name).or(occupant)) {
                 (_, Some(_)) if !may_replace => Err(Error::Exists),
                 _ if is_same_name => Ok(()),
                 (source, Some(old)) if source.ino() == old.ino() => Ok(()),

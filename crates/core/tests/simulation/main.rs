@@ -89,6 +89,11 @@ fn a_name_is_one_inode_after_a_folder_has_replaced_its_own() {
 }
 
 #[test]
+fn a_rename_moves_the_inode_that_was_opened_while_it_looked_at_its_target() {
+    assert_eq!(simulate(3356, false).violations, Vec::<String>::new());
+}
+
+#[test]
 fn no_seed_breaks_a_promise() {
     let seeds = seeds();
     let next = AtomicU64::new(seeds.start);

@@ -91,6 +91,10 @@ impl Calls {
         self.system.renames.borrow_mut().push(names.clone());
         let outcome = kernel.fs.rename((old_parent.ino, old_name.into()), (parent.ino, name.into()), true).await;
         std::mem::forget(renaming);
+        // The kernel may have seen its files in the folder that it was to replace, before they moved back.
+        if source.kind == Kind::Folder && target.is_some() && matches!(outcome, Err(Error::Store(_))) {
+            kernel.is_hazy.set(true);
+        }
         self.system.renames.borrow_mut().retain(|other| *other != names);
         granted.into_iter().for_each(|granted| granted.ended(&outcome, parent.key_of(name)));
         if let (Some(target), Some(was_unlinked)) = (&target, was_unlinked) {
