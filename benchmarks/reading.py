@@ -117,8 +117,6 @@ def large(run: Run) -> None:
         keys = keys_below(run.local)
         for tool in [LOCAL, *run.mounts]:
             with run.mount(tool, bucket) as root:
-                drop_page_cache()
-                run.record("140 MB cold (MB/s)", tool, epoch(root, shuffled(keys, 0), streamed, 4).mb_per_second)
                 fill(bucket, root, keys, streamed, 4)
                 run.record("140 MB from RAM (MB/s)", tool, typical(root, keys * 2, streamed, 4).mb_per_second)
                 done = typical(root, keys, streamed, 4, drop_page_cache)
@@ -126,24 +124,12 @@ def large(run: Run) -> None:
 
 
 def huge(run: Run) -> None:
-    works = [
-        ("2 GB cold, in order", streamed),
-        ("2 GB cold, mmap out of order", tensors),
-        ("2 GB cold, 400 ranges of 1 MiB", ranges(400, 1 << 20)),
-        ("2 GB cold, 1% in ranges of 100 KB", ranges(200, 100_000)),
-    ]
     with serve(["model.bin=2GB"], run.local) as bucket:
-        for work, read in works:
-            for tool in [LOCAL, *run.mounts]:
-                # rclone's parallel streams take more memory under mmap than many machines have.
-                if tool == "rclone" and read is tensors:
-                    continue
-                with run.mount(tool, bucket) as root, bucket.counting() as counted:
-                    drop_page_cache()
-                    done = epoch(root, ["model.bin"], read, 1)
-                run.record(f"{work} (MB/s)", tool, done.mb_per_second)
-                if "1%" in work and tool != LOCAL:
-                    run.record(f"{work}, % of the file fetched", tool, counted["bytes"] / 2e7)
+        for tool in [LOCAL, *run.mounts]:
+            with run.mount(tool, bucket) as root:
+                drop_page_cache()
+                done = epoch(root, ["model.bin"], ranges(400, 1 << 20), 1)
+            run.record("2 GB cold, 400 ranges of 1 MiB (MB/s)", tool, done.mb_per_second)
 
 
 def mixed(run: Run) -> None:

@@ -58,20 +58,16 @@ def checkpoints(run: Run) -> None:
         ("1 GB written and stored", 1, GB, False),
         ("1 GB written, renamed and stored", 1, GB, True),
         ("8 ranks, 250 MB each, stored", 8, GB // 4, False),
-        ("1,000 files of 110 KB, 8 writers, stored", 1000, 110_000, False),
     ]
     run.local.mkdir()
     for work, count, size, renames in works:
         # Mountpoint cannot rename in an ordinary bucket, and the simulated one takes no writes from gcsfuse.
         for tool in (t for t in [LOCAL, *run.mounts] if t != "gcsfuse" and not (renames and t == "mount-s3")):
             times = []
-            for _ in range(3 if count < 1000 else 1):
+            for _ in range(3):
                 with serve([], discard_writes=True) as bucket, run.mount(tool, bucket, [], writable=True) as root:
                     times.append(store(bucket, tool, root, [f"{n}.pt" for n in range(count)], size, renames))
-            if count < 1000:
-                run.record(f"{work} (MB/s)", tool, count * size / 1e6 / median(times))
-            else:
-                run.record(f"{work} (files/s)", tool, count / median(times))
+            run.record(f"{work} (MB/s)", tool, count * size / 1e6 / median(times))
 
 
 def giant(run: Run) -> None:
