@@ -326,6 +326,16 @@ fn a_local_destination_gets_its_folders_and_is_not_written_through_a_link() {
 }
 
 #[test]
+fn no_file_is_hidden_by_a_folder_of_its_name() {
+    let (sim, machine) = prepared(&["was-folder=1", "was-file/inner=1", "other=1"]);
+    sim.bucket.put("was-folder/old", Object::new("old"));
+    sim.bucket.put("was-file", Object::new("old"));
+    fails(&mut machine.feedfs(UP), "\"was-folder\": the destination has a folder");
+    fails(&mut machine.feedfs(UP), "at \"was-file\", not a folder");
+    assert_eq!(sim.bucket.keys(), ["other", "was-file", "was-folder/old"]);
+}
+
+#[test]
 fn mistaken_ends_are_refused() {
     let (sim, machine) = prepared(&["file=1"]);
     fs::create_dir(machine.home.path().join("void")).unwrap();

@@ -70,6 +70,18 @@ impl Holdings {
         self.objects.get(&name(path))
     }
 
+    /// Why a new name at this path would be both a file and a folder. A mount shows only the folder.
+    pub fn clash(&self, path: &str, is_folder: bool) -> Option<String> {
+        if !is_folder && self.has_folder(path) && self.object(path).is_none() {
+            return Some("the destination has a folder of this name".into());
+        }
+        let above = folders_above(path).map(|folder| folder.trim_end_matches('/'));
+        let mut new_folders = above.chain(is_folder.then_some(path)).filter(|folder| !self.has_folder(folder));
+        // Some tools mark a folder with an empty object of its name.
+        let file = new_folders.find(|folder| self.object(folder).is_some_and(|object| object.size > 0))?;
+        Some(format!("the destination has a file or a link at {file:?}, not a folder"))
+    }
+
     pub fn has_folder(&self, path: &str) -> bool {
         self.folders.contains(&name(&format!("{path}/")))
     }

@@ -178,6 +178,10 @@ impl Sieve<'_> {
                 return None;
             }
         };
+        if let Some(clash) = self.holdings.clash(&local.path, matches!(local.kind, Kind::Folder)) {
+            self.sender.fail(local.path, &Error::Local(clash));
+            return None;
+        }
         let object = self.holdings.object(&local.path);
         let is_there = match local.kind {
             Kind::Folder => self.holdings.has_folder(&local.path),
