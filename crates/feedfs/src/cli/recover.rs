@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use feedfs_core::fs::Publication;
+use feedfs_core::policy::text::is_marker;
 use feedfs_core::{Kept, KeptState, Recovered, shown};
+use feedfs_store::folder_of;
 
 use super::size;
 use crate::control::{Client, Request, mount_root};
@@ -52,6 +54,13 @@ impl Place {
 
 fn name(kept: &Kept) -> String {
     kept.key.as_ref().map_or("an unknown key".into(), |key| format!("{key:?}"))
+}
+
+/// The folder that a file such as `_SUCCESS` declares to be complete.
+fn marked_folder(kept: &Kept) -> Option<&str> {
+    let key = kept.key.as_deref()?;
+    let folder = folder_of(key);
+    is_marker(&key[folder.len()..]).then_some(folder)
 }
 
 pub fn listing(all: &[Kept]) -> String {
@@ -138,8 +147,10 @@ impl Recover {
     fn publish(&self, chosen: &[&(Kept, &Place)]) -> anyhow::Result<()> {
         ensure!(!chosen.is_empty(), "no whole file is kept; an unfinished one is published only when you name it");
         ensure!(self.new_path.is_none() || chosen.len() == 1, "--as takes one file");
-        let mut failures = 0;
-        for (kept, place) in chosen {
+        let mut failures: Vec<&Kept> = Vec::new();
+        let mut markers_last = chosen.to_vec();
+        markers_last.sort_by_key(|(kept, _)| marked_folder(kept).is_some());
+        for (kept, place) in markers_last {
             let Place::Mount(root) = place else { unreachable!("only a mount is asked to publish") };
             let how = match &self.new_path {
                 Some(path) => Publication::Renamed(path_in_mount(root, path)),
@@ -148,7 +159,11 @@ impl Recover {
             };
             // Their order is not that of their writing, so the older could end up on top.
             let has_rival = chosen.iter().any(|(other, _)| other.key == kept.key && other.id != kept.id);
-            let outcome = if has_rival {
+            let is_below =
+                |folder| failures.iter().filter_map(|failed| failed.key.as_ref()).any(|key| key.starts_with(folder));
+            let outcome = if marked_folder(kept).is_some_and(is_below) {
+                Err(anyhow::anyhow!("it would say that its folder is complete"))
+            } else if has_rival {
                 Err(anyhow::anyhow!("several files were meant for that key; choose one by its id"))
             } else {
                 Client::connect(root)?.publish_kept(&kept.id, how)
@@ -157,12 +172,12 @@ impl Recover {
                 Ok(path) => println!("published {path:?}"),
                 Err(error) => {
                     eprintln!("cannot publish {}: {error:#}", name(kept));
-                    failures += 1;
+                    failures.push(kept);
                 }
             }
         }
         ensure!(
-            failures == 0,
+            failures.is_empty(),
             "what failed is still kept; --as gives it another name, and --force replaces the object"
         );
         Ok(())
