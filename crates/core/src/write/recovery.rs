@@ -49,6 +49,9 @@ impl Writer {
             };
             let (others, mut last): (Vec<_>, Vec<_>) =
                 session.notes()?.into_iter().partition(|(_, note)| round_of(note) == 0);
+            if !others.is_empty() {
+                tracing::warn!("clearing up {} writes that a crash left; the mount follows that", others.len());
+            }
             let leftover = &session;
             let recover =
                 |(id, note): (String, Option<Note>)| async move { self.recover_note(leftover, &id, note, &[]).await };
@@ -72,7 +75,7 @@ impl Writer {
         missing: &[String],
     ) -> Option<String> {
         let path = session.data_path(id);
-        let mut failed = None;
+        let mut was_promised = false;
         let (key, reason) = match &note {
             Some(Note::Upload { key, id: upload }) => {
                 match self.transfers.abort(&Upload { key: key.clone(), id: upload.clone(), ..Upload::default() }).await
@@ -92,7 +95,8 @@ impl Writer {
                 return None;
             }
             Some(Note::Draft(draft)) if missing.iter().any(|key| key.starts_with(folder_of(&draft.key))) => {
-                (draft.key.as_str(), "a file before it was not".into())
+                was_promised = true;
+                (draft.key.as_str(), "a file before it was not".to_owned())
             }
             Some(Note::Draft(draft)) if draft.resumable_in_boot.is_some() && draft.resumable_in_boot == boot_id() => {
                 match self.publish_file(id, &path, draft, Destination::Own).await {
@@ -100,12 +104,18 @@ impl Writer {
                         session.drop_all(id);
                         return None;
                     }
-                    Err(error) => (failed.insert(draft.key.clone()).as_str(), error.to_string()),
+                    Err(error) => {
+                        was_promised = true;
+                        (draft.key.as_str(), error.to_string())
+                    }
                 }
             }
             Some(Note::Draft(draft)) => (draft.key.as_str(), "it may be unfinished".into()),
             None => ("", "its note is damaged".into()),
         };
+        if was_promised {
+            self.broken_promises.lock().push((id.into(), reason.clone()));
+        }
         self.recovered.announce(session, id, note.clone(), path.metadata().map_or(0, |found| found.len()));
         match self.recovered.move_in(session, id, None).filter(|kept| kept.exists()) {
             Some(kept) => {
@@ -119,7 +129,7 @@ impl Writer {
                 let _ = self.recovered.discard(id);
             }
         }
-        failed
+        was_promised.then(|| key.into())
     }
 
     /// Whether it was, or may have been, meant for this mount.
