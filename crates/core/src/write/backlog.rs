@@ -70,6 +70,10 @@ impl Draft {
             if self.writer.defers_names {
                 self.writer.transfers.after_promises(&entry.folder().prefix).await?;
             }
+            // A part of an older result that is still there would be taken for one of the new.
+            if let Some(key) = self.writer.survivor_below(&entry.folder().prefix).await? {
+                return Err(Error::Local(format!("{key:?}, which was removed before it, is still in the bucket")));
+            }
             Ok(())
         }
         .boxed()

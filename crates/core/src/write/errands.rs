@@ -2,6 +2,7 @@
 //!
 //! Each has a slot in one journal until the bucket has it, so a later mount can finish it after a crash.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -67,6 +68,8 @@ pub struct Errands {
     journal: Mutex<Journal>,
     /// The key and the cause of each that has been given up.
     failures: Mutex<Vec<(String, String)>>,
+    /// The key of each object whose deletion has been given up, and when it was modified.
+    survivors: Mutex<BTreeMap<String, i64>>,
 }
 
 #[derive(Default)]
@@ -152,14 +155,34 @@ impl Writer {
             if matches!(errand, Errand::Delete { .. } | Errand::RemoveFolder { .. }) { "deleted" } else { "made" };
         tracing::warn!("{:?} was not {verb} in the bucket: {cause}", errand.key());
         self.errands.failures.lock().push((errand.key().into(), format!("it was not {verb}: {cause}")));
+        if let Errand::Delete { key, modified, .. } = errand {
+            self.errands.survivors.lock().insert(key.clone(), *modified);
+        }
+    }
+
+    /// A key with this prefix that a program takes for deleted, and that still holds its old object.
+    pub(super) async fn survivor_below(&self, prefix: &str) -> Result<Option<String>> {
+        loop {
+            let first =
+                self.errands.survivors.lock().range(prefix.to_owned()..).next().map(|(key, at)| (key.clone(), *at));
+            let Some((key, modified)) = first.filter(|(key, _)| key.starts_with(prefix)) else { return Ok(None) };
+            if self.is_as_old(&key, modified).await? {
+                return Ok(Some(key));
+            }
+            self.errands.survivors.lock().remove(&key);
+        }
+    }
+
+    /// On S3 the same bytes have the same version, so only the time tells that they have been written again.
+    async fn is_as_old(&self, key: &str, modified: i64) -> Result<bool> {
+        Ok(self.transfers.head(key).await?.is_some_and(|head| head.meta.modified <= modified + 1))
     }
 
     async fn run_errand(&self, errand: &Errand, is_replay: bool) -> Result<()> {
         let transfers = &self.transfers;
         match errand {
             Errand::Delete { key, version, modified } => {
-                // On S3 the same bytes have the same version, and they may have been written again since the crash.
-                if is_replay && transfers.head(key).await?.is_none_or(|head| head.meta.modified > modified + 1) {
+                if is_replay && !self.is_as_old(key, *modified).await? {
                     return Ok(());
                 }
                 transfers.delete(key, Some(&Version(version.clone()))).await?;

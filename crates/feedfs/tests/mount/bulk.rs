@@ -68,6 +68,41 @@ fn closes_that_a_crash_left_unsent_follow_it_with_their_marker_last() {
 }
 
 #[test]
+fn a_close_that_cannot_follow_a_crash_fails_the_sync_and_holds_back_its_marker() {
+    let (sim, machine) = simulated(&[]);
+    let daemon = machine.daemon(BULK);
+    deny_writes(&sim, true);
+    machine.run("python3", "for name in ['part', '_SUCCESS']: open(name, 'wb').write(b'\\0x')");
+    daemon.signal(Signal::KILL);
+    drop(daemon);
+    deny_writes(&sim, false);
+    sim.bucket.put("part", Object::new("theirs"));
+    let _daemon = machine.daemon(BULK);
+    fails(&mut machine.feedfs("sync DIR"), "\"part\":");
+    fails(&mut machine.feedfs("recover DIR --publish all"), "that its folder is complete");
+    assert_eq!(sim.bucket.keys(), ["part"]);
+    succeeds(&mut machine.feedfs("recover DIR --publish all --force"));
+    succeeds(&mut machine.feedfs("sync DIR"));
+    assert!(holds(&sim, "part", "\0x") && holds(&sim, "_SUCCESS", "\0x"));
+}
+
+#[test]
+fn no_marker_follows_a_refused_deletion() {
+    let (sim, machine) = simulated(&["out/stale=10"]);
+    let _daemon = machine.daemon(BULK);
+    deny_writes(&sim, true);
+    machine.run("sh", "rm out/stale");
+    eventually("it has failed", || status(&machine)["failed_names"] != 0);
+    deny_writes(&sim, false);
+    fs::write(machine.path("out/_SUCCESS"), b"\0").unwrap();
+    fails(&mut machine.feedfs("sync DIR"), "\"out/stale\", which was removed");
+    fails(&mut machine.feedfs("sync DIR"), "\"out/stale\", which was removed");
+    assert!(sim.bucket.get("out/_SUCCESS").is_none());
+    machine.run("sh", "rm out/stale; sync .");
+    assert!(holds(&sim, "out/_SUCCESS", "\0"));
+}
+
+#[test]
 fn a_marker_and_a_rename_follow_the_files_before_them() {
     let (sim, machine) = simulated(&[]);
     let _daemon = machine.daemon(BULK);
