@@ -44,6 +44,12 @@ pub fn is_marker(name: &str) -> bool {
     NAMES.contains(&name) || ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
+/// The folder that this key declares to be complete, if it is a marker's.
+pub fn marked_folder(key: &str) -> Option<&str> {
+    let folder = feedfs_store::folder_of(key);
+    is_marker(&key[folder.len()..]).then_some(folder)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Name {
     Log,

@@ -15,7 +15,7 @@ use super::unsent::Session;
 use super::writer::Writer;
 use crate::machine::boot_id;
 use crate::policy::draft::Worth;
-use crate::policy::text::is_marker;
+use crate::policy::text::marked_folder;
 use crate::policy::write_id;
 use crate::private::private_file;
 use crate::read::request_memory;
@@ -43,7 +43,7 @@ impl Writer {
             self.resume_errands(&session).await?;
             // A marker follows the files. A rename would take away the objects that the drafts build on.
             let round_of = |note: &Option<Note>| match note {
-                Some(Note::Draft(draft)) if is_marker(&draft.key[folder_of(&draft.key).len()..]) => 1,
+                Some(Note::Draft(draft)) if marked_folder(&draft.key).is_some() => 1,
                 Some(Note::Rename(_)) => 2,
                 _ => 0,
             };

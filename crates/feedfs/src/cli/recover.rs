@@ -4,9 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use feedfs_core::fs::Publication;
-use feedfs_core::policy::text::is_marker;
+use feedfs_core::policy::text::marked_folder;
 use feedfs_core::{Kept, KeptState, Recovered, shown};
-use feedfs_store::folder_of;
 
 use super::size;
 use crate::control::{Client, Request, mount_root};
@@ -54,13 +53,6 @@ impl Place {
 
 fn name(kept: &Kept) -> String {
     kept.key.as_ref().map_or("an unknown key".into(), |key| format!("{key:?}"))
-}
-
-/// The folder that a file such as `_SUCCESS` declares to be complete.
-fn marked_folder(kept: &Kept) -> Option<&str> {
-    let key = kept.key.as_deref()?;
-    let folder = folder_of(key);
-    is_marker(&key[folder.len()..]).then_some(folder)
 }
 
 pub fn listing(all: &[Kept]) -> String {
@@ -149,7 +141,7 @@ impl Recover {
         ensure!(self.new_path.is_none() || chosen.len() == 1, "--as takes one file");
         let mut failures: Vec<&Kept> = Vec::new();
         let mut markers_last = chosen.to_vec();
-        markers_last.sort_by_key(|(kept, _)| marked_folder(kept).is_some());
+        markers_last.sort_by_key(|(kept, _)| kept.key.as_deref().and_then(marked_folder).is_some());
         for (kept, place) in markers_last {
             let Place::Mount(root) = place else { unreachable!("only a mount is asked to publish") };
             let how = match &self.new_path {
@@ -161,7 +153,7 @@ impl Recover {
             let has_rival = chosen.iter().any(|(other, _)| other.key == kept.key && other.id != kept.id);
             let is_below =
                 |folder| failures.iter().filter_map(|failed| failed.key.as_ref()).any(|key| key.starts_with(folder));
-            let outcome = if marked_folder(kept).is_some_and(is_below) {
+            let outcome = if kept.key.as_deref().and_then(marked_folder).is_some_and(is_below) {
                 Err(anyhow::anyhow!("it would say that its folder is complete"))
             } else if has_rival {
                 Err(anyhow::anyhow!("several files were meant for that key; choose one by its id"))
