@@ -5,9 +5,9 @@ use std::collections::{HashMap, HashSet};
 use feedfs_store::{Item, Meta, folder_of};
 use futures::future::join_all;
 
-use crate::Result;
 use crate::stage::manifest::name;
 use crate::transfer::Transfers;
+use crate::{Error, Result};
 
 /// So few paths are asked for one by one, which takes one round trip however much else the destination holds.
 const MOST_LOOKED_UP: usize = 64;
@@ -22,6 +22,14 @@ pub struct Holdings {
 /// The folders that hold a path, from the top down, each with its last `/`.
 pub fn folders_above(path: &str) -> impl DoubleEndedIterator<Item = &str> {
     path.match_indices('/').map(|(slash, _)| &path[..=slash])
+}
+
+pub fn folder_in_the_way() -> Error {
+    Error::Local("the destination has a folder of this name".into())
+}
+
+pub fn file_in_the_way(name: &str) -> Error {
+    Error::Local(format!("the destination has a file or a link at {name:?}, not a folder"))
 }
 
 impl Holdings {
@@ -71,15 +79,14 @@ impl Holdings {
     }
 
     /// Why a new name at this path would be both a file and a folder. A mount shows only the folder.
-    pub fn clash(&self, path: &str, is_folder: bool) -> Option<String> {
+    pub fn clash(&self, path: &str, is_folder: bool) -> Option<Error> {
         if !is_folder && self.has_folder(path) && self.object(path).is_none() {
-            return Some("the destination has a folder of this name".into());
+            return Some(folder_in_the_way());
         }
         let above = folders_above(path).map(|folder| folder.trim_end_matches('/'));
         let mut new_folders = above.chain(is_folder.then_some(path)).filter(|folder| !self.has_folder(folder));
         // Some tools mark a folder with an empty object of its name.
-        let file = new_folders.find(|folder| self.object(folder).is_some_and(|object| object.size > 0))?;
-        Some(format!("the destination has a file or a link at {file:?}, not a folder"))
+        new_folders.find(|folder| self.object(folder).is_some_and(|object| object.size > 0)).map(file_in_the_way)
     }
 
     pub fn has_folder(&self, path: &str) -> bool {

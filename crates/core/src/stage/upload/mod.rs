@@ -179,7 +179,7 @@ impl Sieve<'_> {
             }
         };
         if let Some(clash) = self.holdings.clash(&local.path, matches!(local.kind, Kind::Folder)) {
-            self.sender.fail(local.path, &Error::Local(clash));
+            self.sender.fail(local.path, &clash);
             return None;
         }
         let object = self.holdings.object(&local.path);

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_blocking;
 
-use super::holdings::folders_above;
+use super::holdings::{file_in_the_way, folder_in_the_way, folders_above};
 use super::ledger::Ledger;
 use super::local::{self, Kind, Local, Stamp};
 use crate::stage::run::{LARGE_FILES_AT_ONCE, Outcome, REPORT_EVERY};
@@ -163,7 +163,7 @@ impl Sender {
             None => was_taken_for_free && self.transfers.store.capabilities().has(Feature::NeedsFolders),
         };
         if is_folder {
-            return Err(Error::Local("the destination has a folder of this name".into()));
+            return Err(folder_in_the_way());
         }
         Ok(head.map(|head| head.meta.version))
     }
@@ -179,7 +179,7 @@ impl Sender {
         let in_the_way = || async {
             let name = key.trim_end_matches('/');
             if self.transfers.head(name).await?.is_some_and(|head| !head.marks_folder()) {
-                return Err(Error::Local(format!("the destination has a file or a link at {name:?}, not a folder")));
+                return Err(file_in_the_way(name));
             }
             Ok(())
         };
