@@ -5,12 +5,24 @@ use std::fs;
 use feedfs_sim::{Link, Object, Sim};
 use rustix::process::Signal;
 
-use crate::harness::{FEEDFS, deny_writes, eventually, fails, holds, names, simulated, status, succeeds};
+use crate::harness::{FEEDFS, Machine, deny_writes, eventually, fails, holds, names, simulated, status, succeeds};
 
 const BULK: &str = "s3://sim DIR --write-back *";
 
 fn slow_down(sim: &Sim, latency_ms: f64) {
     sim.set_link(Link { latency_ms, ..Link::default() });
+}
+
+/// `names` is a Python list of the files that were closed before the daemon was killed.
+fn crashed_with_unsent(names: &str) -> (Sim, Machine) {
+    let (sim, machine) = simulated(&[]);
+    let daemon = machine.daemon(BULK);
+    deny_writes(&sim, true);
+    machine.run("python3", &format!("for name in {names}: open(name, 'wb').write(b'\\0x')"));
+    daemon.signal(Signal::KILL);
+    drop(daemon);
+    deny_writes(&sim, false);
+    (sim, machine)
 }
 
 #[test]
@@ -55,13 +67,7 @@ fn a_crash_loses_no_deletion_and_spares_a_newer_object() {
 
 #[test]
 fn closes_that_a_crash_left_unsent_follow_it_with_their_marker_last() {
-    let (sim, machine) = simulated(&[]);
-    let daemon = machine.daemon(BULK);
-    deny_writes(&sim, true);
-    machine.run("python3", "for name in [*map(str, range(20)), '_SUCCESS']: open(name, 'wb').write(b'\\0x')");
-    daemon.signal(Signal::KILL);
-    drop(daemon);
-    deny_writes(&sim, false);
+    let (sim, machine) = crashed_with_unsent("[*map(str, range(20)), '_SUCCESS']");
     let _daemon = machine.daemon(BULK);
     let stored_at = |key: &str| sim.bucket.get(key).unwrap().modified;
     assert!((0..20).all(|file| stored_at(&file.to_string()) <= stored_at("_SUCCESS")));
@@ -69,13 +75,7 @@ fn closes_that_a_crash_left_unsent_follow_it_with_their_marker_last() {
 
 #[test]
 fn a_close_that_cannot_follow_a_crash_fails_the_sync_and_holds_back_its_marker() {
-    let (sim, machine) = simulated(&[]);
-    let daemon = machine.daemon(BULK);
-    deny_writes(&sim, true);
-    machine.run("python3", "for name in ['part', '_SUCCESS']: open(name, 'wb').write(b'\\0x')");
-    daemon.signal(Signal::KILL);
-    drop(daemon);
-    deny_writes(&sim, false);
+    let (sim, machine) = crashed_with_unsent("['part', '_SUCCESS']");
     sim.bucket.put("part", Object::new("theirs"));
     let _daemon = machine.daemon(BULK);
     fails(&mut machine.feedfs("sync DIR"), "\"part\":");
