@@ -109,6 +109,10 @@ impl Fs {
     }
 
     pub(super) async fn pin(&self, file: &File) -> Result<Pin> {
+        // The kernel forgets the name if its caller is killed, and the table then forgets where the inode has moved.
+        // An entry from before the move can bring the old name back, so the table is told again.
+        self.inodes.remember(&Entry::File(file.clone()));
+        self.inodes.forget(file.ino(), 1);
         let id = self.new_open_id();
         let pin = Pin { draft: self.open_draft(file, id, Access::Name, 0).await?, id, key: file.key() };
         self.namespace.confirm(file);

@@ -140,6 +140,13 @@ fn no_seed_breaks_a_promise() {
 }
 
 #[test]
+fn a_deletion_that_waited_for_its_folders_rename_ends() {
+    for seed in [20048, 48672] {
+        assert_eq!(simulate(seed, false).violations, Vec::<String>::new());
+    }
+}
+
+#[test]
 fn a_seed_repeats_its_run_exactly() {
     let fingerprints = || (0..100).map(|seed| simulate(seed, false).fingerprint).collect::<Vec<_>>();
     let first = fingerprints();
